@@ -18,7 +18,6 @@ from nccl_build.plan.sources import check_unchanged
 
 FP8_VARIABLE = "NVCC_GENCODE_LDMC_FP8"
 _GENERATED_OBJECTS = "LIB_OBJS_GEN"
-_DEVICE_MANIFEST = "obj/device/manifest"
 _FP8_GATE = re.compile(r"hasLDMC\s*&=[^;]*\bcompCap\s*>=\s*100\s*;")
 # On make's command line these would replace NCCL's own flags. From the environment they add to them.
 _FLAG_VARIABLES = ("CXXFLAGS", "LDFLAGS")
@@ -106,11 +105,8 @@ class NcclMake:
 
     def _make(self, jobs: int) -> None:
         folder = self.source / "src"
-        makefile = text_of(folder / "Makefile")
-        # The slowest units are the device's, which make would start only after all of the host's.
-        goals = [str(self.output / _DEVICE_MANIFEST)] if _DEVICE_MANIFEST in makefile else []
-        goals += ["lib", *["staticlib"] * self._plan.settings.static]
-        if re.search(r"^binary\s*:", makefile, re.MULTILINE):
+        goals = ["lib", *["staticlib"] * self._plan.settings.static]
+        if re.search(r"^binary\s*:", text_of(folder / "Makefile"), re.MULTILINE):
             goals.append("binary")
         rehearsal = capture(self._command(folder, "--dry-run", *goals), env=self._env, timeout=300)
         total, started = len(_ANNOUNCES_COMPILE.findall(rehearsal.stdout)), count()

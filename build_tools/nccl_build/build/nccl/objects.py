@@ -22,10 +22,7 @@ def reusable_objects(objects: Path, source: WorkingCopy) -> Iterator[None]:
     if not all(name.endswith(_SOURCE_SUFFIXES + HEADER_SUFFIXES + _PROSE_SUFFIXES) for name in source.changes):
         remove(objects)
     elif source.changes:
-        # No list of what was read has a header that was only asked about, and was not there.
-        curious = [name for name, file in source.files.items() if "__has_include" in text_of(file)]
-        headers_changed = any(name.endswith(HEADER_SUFFIXES) for name in source.changes)
-        _drop_users_of({Path(name).name for name in source.changes + curious * headers_changed}, objects)
+        _drop_users_of({Path(name).name for name in _affected_files(source)}, objects)
     source.update()
     if unfinished.exists():
         _drop_half_made(objects)
@@ -35,6 +32,13 @@ def reusable_objects(objects: Path, source: WorkingCopy) -> Iterator[None]:
     unfinished.touch()
     yield
     unfinished.unlink()
+
+
+def _affected_files(source: WorkingCopy) -> Iterator[str]:
+    yield from source.changes
+    # No list of what was read has a header that was only asked about, and was not there.
+    if any(name.endswith(HEADER_SUFFIXES) for name in source.changes):
+        yield from (name for name, file in source.files.items() if "__has_include" in text_of(file))
 
 
 def _drop_users_of(names: set[str], objects: Path) -> None:
