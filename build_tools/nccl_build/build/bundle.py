@@ -18,6 +18,7 @@ from packaging.version import Version
 from nccl_build.basics.errors import InputError, SourceError
 from nccl_build.basics.files import sha256_of, staged
 from nccl_build.basics.serial import from_json, to_json
+from nccl_build.build.store import inventory
 
 BUILDS = "builds"
 WHEELHOUSE = "wheelhouse"
@@ -49,17 +50,15 @@ class _Index(msgspec.Struct, frozen=True, kw_only=True):
 
 def write_bundle(bundle: Path, contents: Contents, folders: dict[str, Path]) -> None:
     """`folders` maps a folder's name in the bundle to where it is now."""
-    files, links = {}, {}
+    index = _Index(contents=contents, files={}, links={})
     with staged(bundle) as draft, zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
         for top, folder in folders.items():
-            for path in sorted(folder.rglob("*")):
-                name = f"{top}/{path.relative_to(folder)}"
-                if path.is_symlink() and path.resolve().parent == path.parent.resolve():
-                    links[name] = path.resolve().name
-                elif path.is_file():
-                    files[name] = sha256_of(path)
-                    archive.write(path, name)
-        archive.writestr(_INDEX, to_json(_Index(contents=contents, files=files, links=links)))
+            files, links = inventory(folder)
+            for name, sha256 in files.items():
+                archive.write(folder / name, f"{top}/{name}")
+                index.files[f"{top}/{name}"] = sha256
+            index.links.update({f"{top}/{name}": target for name, target in links.items()})
+        archive.writestr(_INDEX, to_json(index))
 
 
 def read_contents(bundle: Path) -> Contents:

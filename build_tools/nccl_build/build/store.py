@@ -69,6 +69,16 @@ class Entry:
         return [name for name, content in expected.items() if _content_of(self.folder / name) != content]
 
 
+def inventory(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """The `files` and `links` of a manifest for `folder`."""
+    files: dict[str, str] = {}
+    links: dict[str, str] = {}
+    for path in sorted(folder.rglob("*")):
+        if content := _content_of(path):
+            (links if path.is_symlink() else files)[str(path.relative_to(folder))] = content
+    return files, links
+
+
 def _content_of(path: Path) -> str | None:
     if path.is_symlink():
         return path.resolve().name  # A bundle keeps where a chain of links ends, and no more.
@@ -131,11 +141,7 @@ class Store:
             self.layout.note_use(key)
             draft.mkdir()
             yield draft
-            files: dict[str, str] = {}
-            links: dict[str, str] = {}
-            for path in sorted(draft.rglob("*")):
-                if content := _content_of(path):
-                    (links if path.is_symlink() else files)[str(path.relative_to(draft))] = content
+            files, links = inventory(draft)
             cpu = platform.machine()
             manifest = Manifest(key=key, kind=kind, version=version, cpu=cpu, needs=needs, files=files, links=links)
             (draft / MANIFEST).write_bytes(to_json(manifest))
