@@ -116,9 +116,7 @@ class Bench:
         }
         make = ["make", "-C", tree, f"-j{self.plan.nccl.jobs.count}", "src.build"]
         taken = measure([*make, *(f"{name}={value}" for name, value in variables.items())])
-        ends = {_unit(str(file)): file.stat().st_mtime for file in tree.glob("build/obj/**/*.o")}
-        starts = {_unit(line.split()[-1]): when for when, line in taken.lines if line.startswith("Compiling")}
-        return _figures(taken) | {"units": {unit: ends[unit] - start for unit, start in starts.items()}}
+        return _figures(taken) | {"units": _unit_seconds(taken, tree / "build")}
 
     @row
     def release(self) -> Figures:
@@ -126,10 +124,10 @@ class Bench:
         remove(self.folder / "ccache")
         remove(self.folder / "dump.rdb")
         with self.redis() as remote:
-            taken = self.build(env=remote)
+            taken = self.build(env=remote, log=self.store / "logs" / self.plan.key / "nccl.log")
         shutil.copy(self.plan.nccl_prefix / "lib/libnccl.so.2", self.library)
-        log = (self.store / "logs" / self.plan.key / "nccl.log").read_text().splitlines()
-        return _figures(taken) | {"order": [_unit(line.split()[-1]) for line in log if line.startswith("Compiling")]}
+        lightened = [file.name for file in self.plan.nccl.work.glob("units/*")]
+        return _figures(taken) | {"units": _unit_seconds(taken, self.plan.nccl.work / "build"), "lightened": lightened}
 
     @row
     def again(self) -> Figures:
@@ -174,7 +172,7 @@ class Bench:
 
         def half_done() -> bool:
             with contextlib.suppress(OSError):
-                return len(objects()) >= len(self.release()["order"]) / 2
+                return len(objects()) >= len(self.release()["units"]) / 2
             return False
 
         self.build("--nccl", checkout, kill_when=half_done, exit_code=-signal.SIGKILL)
@@ -219,6 +217,13 @@ def _unit(path: str) -> str:
     return re.split(r"/genobj/|/gensrc/|/obj/(?!device/gen)|^src/", path)[-1].removesuffix(".o")
 
 
+def _unit_seconds(taken: Measure, build: Path) -> dict[str, float]:
+    """From make's announcement to the object's time stamp, in the order of starting."""
+    ends = {_unit(str(file)): file.stat().st_mtime for file in build.glob("obj/**/*.o")}
+    starts = {_unit(line.split()[-1]): when for when, line in taken.lines if line.startswith("Compiling")}
+    return {unit: ends[unit] - start for unit, start in starts.items()}
+
+
 def _makespan(seconds: list[float], cores: int) -> float:
     """When the last unit ends, if each in turn takes the first free core."""
     free = [0.0] * cores
@@ -258,7 +263,7 @@ def report(bench: Bench) -> bool:
     units = base["units"]
     orders = {
         "make's": list(units.values()),
-        "ours": [units[unit] for unit in bench.release()["order"]],
+        "ours": [units[unit] for unit in bench.release()["units"]],
         "slowest first": sorted(units.values(), reverse=True),
     }
     for cores in (16, 64):

@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nccl_build.basics.files import text_of
+
 
 @dataclass
 class Measure:
@@ -30,8 +32,10 @@ def measure(
     env: Mapping[str, str | Path] | None = None,
     exit_code: int = 0,
     kill_when: Callable[[], bool] = lambda: False,
+    log: Path | None = None,
 ) -> Measure:
-    start, own_kb = time.time(), [0]
+    """With `log`, the measure has the lines that appear there, in place of the command's output."""
+    start, own_kb, logged = time.time(), [0], []
     child = subprocess.Popen(
         command, env={**os.environ, **(env or {})}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
@@ -40,6 +44,8 @@ def measure(
         while child.returncode is None:
             with contextlib.suppress(OSError):
                 own_kb.extend(map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())))
+            if log:
+                logged.extend((time.time(), line) for line in text_of(log).split("\n")[len(logged) : -1])
             if kill_when():
                 os.kill(child.pid, signal.SIGKILL)
                 return
@@ -53,4 +59,5 @@ def measure(
     if child.returncode != exit_code:
         said = "".join(line for _, line in lines[-30:])
         sys.exit(f"{said}{' '.join(map(str, command))} exited with {child.returncode}, not {exit_code}")
-    return Measure(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1.024e-3, max(own_kb) * 1.024e-3, lines)
+    cpu = usage.ru_utime + usage.ru_stime
+    return Measure(wall, cpu, usage.ru_maxrss * 1.024e-3, max(own_kb) * 1.024e-3, logged if log else lines)
