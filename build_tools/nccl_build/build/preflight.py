@@ -1,11 +1,13 @@
 """Compiles and links a small kernel as NCCL's build will. A version table would pass too many broken machines."""
 
+import shutil
 import tempfile
 from pathlib import Path
 
 from nccl_build.basics.errors import CannotWorkError
 from nccl_build.build.task import Task, clean_environment
-from nccl_build.plan.model import Plan
+from nccl_build.machine.compilers import Compiler
+from nccl_build.plan.model import Plan, TorchBuild
 
 _KERNEL = """
 #include <cmath>
@@ -26,6 +28,8 @@ _OPTIONAL_HEADERS = {"RDMA_CORE": "infiniband/verbs.h", "MLX5DV": "infiniband/ml
 
 def trial_compile(plan: Plan, cuda: Path, task: Task) -> None:
     assert plan.toolchain
+    if isinstance(plan.torch, TorchBuild):
+        _check_c_compiler(plan.toolchain.compiler)
     cxx, standard = plan.toolchain.compiler.cxx, f"-std={plan.nccl.cxx_standard}"
     nvcc = [cuda / "bin/nvcc", "-ccbin", cxx, *plan.env["NVCC_GENCODE"].split(), standard, "-O3"]
     headers = [
@@ -49,3 +53,11 @@ def trial_compile(plan: Plan, cuda: Path, task: Task) -> None:
                 env=clean_environment(),
                 error=CannotWorkError,
             )
+
+
+def _check_c_compiler(compiler: Compiler) -> None:
+    if compiler.cc == compiler.cxx or not shutil.which(compiler.cc):
+        raise CannotWorkError(
+            f"PyTorch needs a C compiler too, and {compiler.cxx} has none beside it.",
+            "Give --cxx a g++ with a gcc in the same folder, a clang++ with a clang, or a c++ with a cc.",
+        )
