@@ -13,7 +13,8 @@ import trustme
 
 from nccl_build.basics.trees import all_files, tree_hash
 from support import projects
-from support.building import interrupt, started, wait_for
+from support.building import TOOL, interrupt, started, wait_for
+from support.disks import ROOMY, assert_full_disk_was_named, small_disk
 
 pytestmark = pytest.mark.toolchain
 
@@ -21,12 +22,14 @@ CREDENTIALS = "me:hunter2@"
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """Gives the server's `answers` to requests for the archive, and then the archive."""
+    """Gives the server's `answers` to requests for the archive, and then the archive. A function is called first."""
 
     def do_GET(self):
         mirror = self.server
         answer = 404 if not self.path.endswith(".tar.gz") else mirror.answers.pop(0) if mirror.answers else 200
         mirror.requests.append((self.path, self.headers["Authorization"]))
+        if callable(answer):
+            answer()
         body = {"page": b"<html>", "wrong": mirror.other_archive}.get(answer, mirror.archive)
         self.send_response(answer if isinstance(answer, int) else 200)
         self.send_header("Content-Length", str(len(body)))
@@ -103,6 +106,16 @@ def test_a_stalled_download_can_be_interrupted(cli, fetching, mirror, store_home
     interrupt(child, signal.SIGINT)
     assert not downloaded(store_home)
     assert cli(*fetching).code == 0
+
+
+def test_a_disk_that_fills_during_a_download_or_its_unpacking_is_named(fetching, mirror, store_home):
+    with small_disk(store_home) as disk:
+        for room in (0, 16_000):
+            mirror.answers = [lambda room=room: disk.leave_free(room)]
+            assert_full_disk_was_named(disk.run(*TOOL, *fetching), disk)
+            assert not downloaded(disk.from_outside)
+            disk.leave_free(ROOMY)
+        assert disk.run(*TOOL, *fetching).returncode == 0
 
 
 def test_a_proxy_is_used(cli, fetching, mirror):

@@ -9,16 +9,10 @@ import pytest
 
 from support import real
 from support.building import TOOL, compiled, hook, interrupt, started, wait_for
+from support.disks import unshare
 from support.stand_ins import snapshot
 
 pytestmark = pytest.mark.toolchain
-
-
-def unshare(*flags):
-    trial = subprocess.run(["unshare", *flags, "true"], capture_output=True, text=True)
-    if trial.returncode:
-        pytest.skip(f"NOT RUN: this user cannot make a namespace: {trial.stderr.strip()}")
-    return ["unshare", *flags]
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

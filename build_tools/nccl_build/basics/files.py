@@ -1,6 +1,7 @@
 """Hashing, and writing so that nothing half-made ever has its final name."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import shutil
@@ -38,10 +39,22 @@ def short_digest(*parts: str) -> str:
 
 
 @contextlib.contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """A failed write names no file, so a full disk could be any of the machine's."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and not error.filename:
+            error.filename = str(folder)
+        raise
+
+
+@contextlib.contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """Yield a free path for a file or folder, and rename it to `destination` if the block succeeds."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=destination.parent) as scratch:
+    folder = destination.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    with writing_in(folder), tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder) as scratch:
         draft = Path(scratch, destination.name)
         yield draft
         if draft.is_dir() and destination.is_dir():

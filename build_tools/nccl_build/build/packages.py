@@ -38,9 +38,10 @@ def pip(
 ) -> None:
     """Run pip for the environment of `python`, which need not have a pip itself."""
     command = [*pip_command(python), *arguments, *(["--no-index"] if offline else [])]
+    target = inspect_python(python) if python and arguments[0] == "install" else None
     try:
-        with _installing(inspect_python(python)) if python and arguments[0] == "install" else contextlib.nullcontext():
-            task.run(what, command, error=error)
+        with _installing(target) if target else contextlib.nullcontext():
+            task.run(what, command, error=error, writes_in=[target.prefix] if target else [])
     except error as failure:
         if offline:
             failure.hint = f"With --offline, first run once with `--until fetch` and a network.\n{failure.hint}"

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from nccl_build.basics.errors import BuildError, InputError
-from nccl_build.basics.files import remove, short_digest, user_path, write_atomically
+from nccl_build.basics.files import remove, short_digest, user_path, write_atomically, writing_in
 from nccl_build.build.fetch.source import fetch_source
 from nccl_build.build.fetch.toolkit import install_toolkit
 from nccl_build.build.install import install_official_torch, install_pair, target_environment
@@ -35,7 +35,7 @@ from nccl_build.verify.run import verify, verify_library
 def run_plan(plan: Plan, progress: Progress) -> BuildResult:
     out = _writable(plan.settings.out) if plan.settings.out else None
     workspace = Workspace(plan, progress)
-    with workspace.store.busy(), workspace:
+    with writing_in(workspace.store.layout.root), workspace.store.busy(), workspace:
         result = _Steps(workspace).run()
         return write_out(result, out) if out else result
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from nccl_build.basics.files import remove, write_atomically
+from nccl_build.basics.files import remove, write_atomically, writing_in
 from nccl_build.basics.records import INSTALL_RECORD, read_record
 from nccl_build.basics.serial import to_json
 from nccl_build.build.progress import Progress
@@ -43,7 +43,7 @@ def files_under(folder: Path) -> list[Path]:
 def exclusive(prefix: Path, progress: Progress) -> Iterator[None]:
     """Hold the environment against other commands. Whatever is uncommitted, before or after, is undone."""
     waiting = f"Waiting for another nccl-build that is changing {prefix}."
-    with locked(prefix / STATE / "lock", lambda: progress.note(waiting)):
+    with writing_in(prefix), locked(prefix / STATE / "lock", lambda: progress.note(waiting)):
         if _roll_back(prefix):
             progress.note(f"Rolled back an interrupted change to {prefix}.")
         try:

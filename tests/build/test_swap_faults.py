@@ -1,0 +1,54 @@
+"""Faults during a swap, through the command line. NCCL is the small one, and torch a stand-in."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from support import stand_ins
+from support.building import TOOL, started
+from support.disks import ROOMY, assert_full_disk_was_named, small_disk
+from support.stand_ins import loaded_version, snapshot
+
+pytestmark = pytest.mark.toolchain
+
+
+@pytest.fixture
+def stock(tmp_path, source):
+    """The wheels of a stock torch. The small NCCL becomes 2.30.3, with all that this torch calls."""
+    version = source / "makefiles/version.mk"
+    version.write_text(version.read_text().replace("28", "30"))
+    with (source / "src/version.cc").open("a") as file:
+        for name in stand_ins.FUNCTIONS:
+            file.write(f'extern "C" __attribute__((visibility("default"))) void {name}() {{}}\n')
+    return stand_ins.torch_wheel(tmp_path), stand_ins.stock_nccl_wheel(tmp_path)
+
+
+def test_a_swap_onto_a_full_disk_changes_nothing(options, stock, tmp_path):
+    with small_disk(tmp_path / "disk") as disk:
+        seen = stand_ins.environment(disk.from_outside / "env")
+        shutil.copytree(stand_ins.environment(tmp_path / "model", *stock) / "lib", seen / "lib", dirs_exist_ok=True)
+        before = snapshot(seen)
+        command = [*TOOL, *options, "--torch", "installed", "--python", disk.folder / "env", "--until", "install"]
+        for room in (0, 20_000, 400_000):
+            disk.leave_free(room)
+            assert_full_disk_was_named(disk.run(*command), disk)
+            assert snapshot(seen) == before
+        disk.leave_free(ROOMY)
+        assert disk.run(*command).returncode == 0
+        assert loaded_version(seen) == 23003
+
+
+def test_two_builds_into_one_environment_take_turns_and_restore_undoes_both(cli, options, stock, tmp_path):
+    prefix = stand_ins.environment(tmp_path / "env", *stock)
+    before = snapshot(prefix)
+    swapping = (*options, "--torch", "installed", "--python", prefix, "--until", "install")
+    children = [started(*swapping, "--arch", target, stderr=subprocess.PIPE, text=True) for target in ("8.0", "9.0")]
+    said = [child.communicate()[1] for child in children]
+
+    assert [child.returncode for child in children] == [0, 0], said
+    assert sum("Waiting for another nccl-build" in text for text in said) >= 1
+    assert loaded_version(prefix) == 23003
+    assert len(list(stand_ins.site_packages(prefix).glob("nvidia_nccl*"))) == 1
+    assert cli("restore", "--python", prefix).code == 0
+    assert snapshot(prefix) == before
