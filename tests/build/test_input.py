@@ -90,3 +90,17 @@ def test_what_is_far_too_big_is_refused_under_a_memory_cap(tmp_path, option, mak
     command = [*TOOL, "plan", "--nccl", "2.28.3", "--arch", "9.0", "--torch", "none", option, tmp_path / "input"]
     run = subprocess.run(["prlimit", f"--data={400 << 20}", "--cpu=20", *command], capture_output=True, text=True)
     assert (run.returncode in (2, 4), said in run.stderr) == (True, True), run.stderr
+
+
+@pytest.mark.toolchain
+def test_no_credential_reaches_the_lock_file_the_logs_or_the_clone(build, source, store_home, tmp_path):
+    projects.committed(source)
+    address = "https://me:hunter2@example.invalid/nccl"
+    (tmp_path / "gitconfig").write_text(f'[url "{source}"]\ninsteadOf = {address}\n')
+    secrets = ("--make-var", "DB_PASS=two hunter2", "--make-var", f"FROM={address}")
+
+    run = build("--nccl", "main", "--nccl-repo", address, *secrets, env={"GIT_CONFIG_GLOBAL": tmp_path / "gitconfig"})
+
+    assert "https://example.invalid/nccl" in Path(run.json["lock_file"]).read_text()
+    assert "hunter2" not in run.stdout + run.stderr
+    assert not [file for file in store_home.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]

@@ -72,3 +72,11 @@ def test_a_launcher_that_starts_nothing(tmp_path):
 def test_a_warning_at_exit_is_reported(tmp_path):
     checks = run(tmp_path, "finish(); print('WARNING: destroy_process_group() was not called before exit')")
     assert [check.status for check in checks] == ["pass", "warn"]
+
+
+def test_what_a_rank_says_is_kept_without_its_secrets(tmp_path):
+    said = "'TOKEN=' + 'hunter' + '2'"
+    (failure, _) = run(tmp_path, f"print({said}); record(event='error', message={said})")
+    assert "TOKEN=***" in failure.detail
+    assert "TOKEN=***" in failure.log.read_text()
+    assert not [file for file in tmp_path.glob("run/*") if "hunter2" in file.read_text()]

@@ -15,7 +15,7 @@ from typing import IO
 import psutil
 
 from nccl_build.basics.errors import CannotWorkError
-from nccl_build.basics.secrets import redact
+from nccl_build.basics.secrets import redact, redact_argument
 
 Command = Sequence[str | Path]
 LineHandler = Callable[[str], None]
@@ -72,7 +72,7 @@ def stream(
     """Run a long command, appending its output to `log` as it comes. If `on_line` raises, it is stopped."""
     deadline = None if timeout is None else time.monotonic() + timeout
     with (log or Path(os.devnull)).open("a", encoding="utf-8", buffering=1) as sink:
-        sink.write(redact(f"$ {shlex.join(map(str, command))}\n"))
+        sink.write(f"$ {shlex.join(redact_argument(str(word)) for word in command)}\n")
         with _started(command, env, cwd, stderr=subprocess.STDOUT) as child:
             assert child.stdout
             try:

@@ -7,7 +7,7 @@ import msgspec
 
 from nccl_build.basics.files import sha256_of
 from nccl_build.basics.git import FULL_HASH
-from nccl_build.basics.secrets import redact, without_credentials
+from nccl_build.basics.secrets import is_secret, redact, without_credentials
 from nccl_build.basics.serial import to_builtins
 from nccl_build.basics.targets import torch_arch_list
 from nccl_build.basics.versions import series
@@ -73,4 +73,4 @@ def _locator(patch: str | Diff) -> str:
 
 
 def _without_secrets(variables: dict[str, str]) -> dict[str, str]:
-    return {name: value for name, value in variables.items() if redact(f"{name}={value}") == f"{name}={value}"}
+    return {name: value for name, value in variables.items() if not is_secret(name) and redact(value) == value}

@@ -82,8 +82,7 @@ def _describe_environment(named: str | Path | None) -> ActiveEnvironment:
         report = which_in(inspect_python(python))
     except (CannotWorkError, InputError) as error:
         return ActiveEnvironment(python, None, redact(error.message))
-    error_text = report.import_error and redact(report.import_error)
-    return ActiveEnvironment(python, msgspec.structs.replace(report, import_error=error_text))
+    return ActiveEnvironment(python, report)
 
 
 def machine_warnings(machine: Machine) -> Iterator[str]:

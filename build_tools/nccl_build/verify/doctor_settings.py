@@ -3,17 +3,15 @@
 import contextlib
 import os
 import pwd
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
-from nccl_build.basics.secrets import redact
+from nccl_build.basics.secrets import is_secret, redact
 
 _PREFIXES = ("NCCL_", "TORCH_NCCL_")
 _NEIGHBOURS = ("CUDA_VISIBLE_DEVICES", "CUDA_HOME", "LD_LIBRARY_PATH", "LD_PRELOAD")
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|CREDENTIAL|AUTH|(?<!_P)KEY|PSK", re.IGNORECASE)
 _LONGEST_FILE = 1 << 16
 
 
@@ -57,7 +55,7 @@ def _read(path: Path, ignored: str | None) -> ConfigFile:
 
 def _shown(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
     return {
-        _printable(name): "***" if _SECRET_NAME.search(name) else redact(_printable(value))
+        _printable(name): "***" if is_secret(name) else redact(_printable(value))
         for name, value in settings
         if name.startswith(_PREFIXES) or name in _NEIGHBOURS
     }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from nccl_build.basics.secrets import redact
 from nccl_build.verify.checks import some
 
 _LONGEST_MESSAGE = 600
@@ -64,7 +65,8 @@ def read_journal(folder: Path, local_rank: int) -> Journal:
     journal = Journal(local_rank, path.with_suffix(".log"))
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # A rank can die in mid-line.
-            journal.events.append(msgspec.json.decode(line, type=Event))
+            event = msgspec.json.decode(line, type=Event)
+            journal.events.append(msgspec.structs.replace(event, message=redact(event.message)))
     return journal
 
 

@@ -7,6 +7,7 @@ import msgspec
 from packaging.version import Version
 
 from nccl_build.basics.process import capture
+from nccl_build.basics.secrets import redact
 from nccl_build.basics.serial import from_json
 from nccl_build.machine.python import PythonEnvironment
 from nccl_build.verify.torch_files import TorchFiles
@@ -37,4 +38,5 @@ def probe_torch(environment: PythonEnvironment, torch: TorchFiles) -> Probe:
         )
         if not answer.exists():
             return Probe(error=f"Python did not survive the import: {outcome.complaint}")
-        return from_json(answer.read_bytes(), Probe)
+        probe = from_json(answer.read_bytes(), Probe)
+    return msgspec.structs.replace(probe, error=probe.error and redact(probe.error))

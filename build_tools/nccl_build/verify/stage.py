@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nccl_build.basics.process import Command, Outcome, stream
+from nccl_build.basics.secrets import redact_file
 from nccl_build.verify.checks import Check
 from nccl_build.verify.journal import Breakdown, Journal, blame, name_ranks, read_journal
 from nccl_build.verify.probe import WORKERS
@@ -45,6 +46,8 @@ def run_stage(stage: Stage, folder: Path, *, timeout: float, shutdown: str, env:
         timeout=timeout,
     )
     journals = [read_journal(folder, local_rank) for local_rank in range(stage.processes)]
+    for written_by_a_rank in list(folder.glob("rank-*")):
+        redact_file(written_by_a_rank)
     breakdown = _breakdown(journals, outcome, timeout, launcher_log)
     checks = []
     broke_off = False
