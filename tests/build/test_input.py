@@ -43,9 +43,9 @@ def test_the_plan_says_which_release_was_meant(cli, typed):
     assert "2.28.9, NVIDIA's" in cli("plan", "--nccl", typed, "--prebuilt", "--arch", "9.0", "--torch", "none").stdout
 
 
-@pytest.mark.parametrize(("typed", "meant"), [("2.28.33", "2.28.3"), ("2,28.3", "2.28.3")])
+@pytest.mark.parametrize(("typed", "meant"), [("2.28.33", "2.28.3"), ("2,28.3", "2.28.3"), ("lastest", "latest")])
 def test_a_near_miss_gets_a_suggestion(cli, typed, meant):
-    run = cli("plan", "--nccl", typed, "--arch", "9.0", "--torch", "none")
+    run = cli("plan", "--nccl", typed, "--arch", "9.0", "--torch", "none", "--offline")
     assert f"Did you mean {meant}?" in run.stdout + run.stderr
 
 
@@ -104,3 +104,20 @@ def test_no_credential_reaches_the_lock_file_the_logs_or_the_clone(build, source
     assert "https://example.invalid/nccl" in Path(run.json["lock_file"]).read_text()
     assert "hunter2" not in run.stdout + run.stderr
     assert not [file for file in store_home.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+
+
+@pytest.mark.toolchain
+def test_flags_reach_the_compiler_as_they_were_typed(cli, build, options, source, tmp_path):
+    with (source / "src/version.cc").open("a") as file:
+        file.write("char typed[] = TYPED;\n")
+    text = f"$ORIGIN `touch {tmp_path}/ran`; #"
+    run = build("--make-var", f"""CXXFLAGS=-DTYPED='"{text}"' -DALSO=$ORIGIN;`true`""")
+    assert text.encode() in Path(run.json["nccl"]["library"]).read_bytes()
+    for value in (f"$(shell touch {tmp_path}/ran)", "-DOPEN='quote"):
+        assert cli(*options, "--make-var", f"CXXFLAGS={value}").code == 2
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_tilde_that_the_shell_left_is_home(cli, tmp_path):
+    cli("verify", "--junit=~/report.xml", "--python", "missing", env={"HOME": tmp_path / "home"})
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]

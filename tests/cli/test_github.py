@@ -41,3 +41,11 @@ def test_the_summary_renders_text_as_text(summary, monkeypatch):
     assert "<h3>NCCL 2.29.7: fail</h3>" in html
     assert "<td>a | &lt;b&gt;*c*&lt;/b&gt; [d](e)<br># https://***@host/</td>" in html
     assert "<p>No `GPU`.</p>\n<p>Next: --arch 9.0</p>" in html
+
+
+def test_text_in_a_message_cannot_start_a_command(cli, tmp_path):
+    (tmp_path / "nccl-build.toml").write_text('cuda = "x\\n  ::warning::y ##[warning]z"')
+    run = cli("plan", "--nccl", "2.29.7", "--arch", "9.0", "--json", env={"GITHUB_ACTIONS": "true"})
+    assert "::warning::y ##[warning]z" in run.json["error"]["message"]
+    commands = [line for line in (run.stdout + run.stderr).splitlines() if line.strip()[:2] == "::" or "##[" in line]
+    assert [line[:9] for line in commands] == ["::error::"]

@@ -39,7 +39,9 @@ def test_a_recipe_as_people_save_it(read):
 def test_paths_start_from_the_recipe(read, tmp_path):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub/é x.patch").touch()
-    found = read('patch = "é x.patch"\nout = "dist"', "sub/recipe.toml", recipe="sub/recipe.toml")
+    (tmp_path / "sub/fork").mkdir()
+    found = read('patch = "é x.patch"\nout = "dist"\nnccl-repo = "fork"', "sub/recipe.toml", recipe="sub/recipe.toml")
+    assert found.nccl_repo == f"{tmp_path}/sub/fork"
     assert (found.patch, found.out) == ((f"{tmp_path}/sub/é x.patch",), f"{tmp_path}/sub/dist")
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from nccl_build.basics.secrets import redact
 
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+_COMMAND = re.compile(r"^\s*:(?=:)|##(?=\[)")
 _LONGEST_CELL = 2000  # GitHub drops a summary of more than 1 MiB.
 
 
@@ -24,8 +25,13 @@ def folded(title: str) -> Iterator[None]:
         _send("endgroup", "")
 
 
-def annotate(level: Literal["notice", "warning", "error"], text: str) -> None:
+def annotate(level: Literal["warning", "error"], text: str) -> None:
     _send(level, text)
+
+
+def inert(line: str) -> str:
+    """A line of ordinary output that the runner cannot take for a command, in today's spelling or the old one."""
+    return _COMMAND.sub(r"\g<0> ", line) if _on_github() else line
 
 
 def write_summary(report: Mapping[str, Any]) -> None:

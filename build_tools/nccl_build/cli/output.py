@@ -21,7 +21,7 @@ class _Console(Console):
             return super().print(*objects, **options)
         with self.capture() as captured:
             super().print(*objects, **options)
-        self.file.writelines(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+        self.file.writelines(f"{github.inert(line.rstrip())}\n" for line in captured.get().splitlines())
         return self.file.flush()
 
 
@@ -38,7 +38,7 @@ err = _console(stderr=True)
 
 
 def print_json(result: object) -> None:
-    click.echo(to_report(result), nl=False)
+    click.echo(to_report(result).replace(b"##[", rb"#\u0023["), nl=False)  # GitHub's runner would obey that.
 
 
 def print_error(error: NcclBuildError, *, as_json: bool) -> None:

@@ -10,6 +10,7 @@ from rich.text import Text
 from nccl_build.basics.errors import ExitCode
 from nccl_build.cli.checks import STATUS_STYLES
 from nccl_build.cli.output import json_option, out, print_json
+from nccl_build.cli.paths import UserPath
 from nccl_build.verify.scan import scan
 from nccl_build.verify.scan_report import Finding, ScanReport, TargetScan
 
@@ -18,7 +19,7 @@ _NAME_WIDTH = 160
 
 
 @click.command()
-@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
+@click.argument("paths", nargs=-1, required=True, type=UserPath(readable=False))
 @click.option(
     "--arch",
     envvar="NCCL_BUILD_ARCH",
@@ -28,7 +29,7 @@ _NAME_WIDTH = 160
 @click.option("--cross-check", is_flag=True, help="Fail unless NVIDIA's cuobjdump finds the same code.")
 @click.option(
     "--cuobjdump",
-    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    type=UserPath(exists=True, dir_okay=False, resolve_path=True),
     help="Cross-check with this cuobjdump.",
 )
 @click.option("--offline", envvar="NCCL_BUILD_OFFLINE", is_flag=True, help="Do not fetch cuobjdump.")

@@ -7,7 +7,6 @@ import click
 from rich.filesize import decimal
 
 from nccl_build.basics.errors import ExitCode
-from nccl_build.basics.files import user_path
 from nccl_build.basics.target_spelling import parse_targets
 from nccl_build.basics.targets import Target
 from nccl_build.build.arrival import import_bundle, install_arrival
@@ -16,18 +15,17 @@ from nccl_build.build.store import Store
 from nccl_build.cli import github
 from nccl_build.cli.checks import checks_table, diagnosis_text, tell_github
 from nccl_build.cli.output import json_option, out, print_json
+from nccl_build.cli.paths import UserPath
 from nccl_build.cli.progress import TerminalProgress
 from nccl_build.machine.gpus import survey_gpus
 from nccl_build.machine.python import inspect_python
 from nccl_build.verify.checks import failures
 from nccl_build.verify.run import verify
 
-_PATH = click.Path(path_type=Path)
-
 
 @click.command("export")
 @click.argument("keys", metavar="KEY...", nargs=-1, required=True)
-@click.option("-o", "--out", "bundle", type=_PATH, required=True, help="The file to write.")
+@click.option("-o", "--out", "bundle", type=UserPath(), required=True, help="The file to write.")
 @click.option(
     "--with",
     "requirements",
@@ -41,7 +39,7 @@ _PATH = click.Path(path_type=Path)
 @click.pass_obj
 def export_command(store: Store, /, keys: tuple[str, ...], bundle: Path, as_json: bool, **options: Any) -> ExitCode:
     """Write builds to one file, for a machine with no network and no compiler."""
-    export = export_bundle(store, keys, user_path(bundle), TerminalProgress(), **options)
+    export = export_bundle(store, keys, bundle, TerminalProgress(), **options)
     if as_json:
         print_json(export)
     else:
@@ -52,10 +50,10 @@ def export_command(store: Store, /, keys: tuple[str, ...], bundle: Path, as_json
 
 
 @click.command("import")
-@click.argument("bundle", type=_PATH)
+@click.argument("bundle", type=UserPath())
 @click.option("--arch", metavar="TARGETS", help="The GPUs that it must cover. Left out: this machine's, if any.")
 @click.option("--python", metavar="PATH", help="Also install it into this environment, and verify.")
-@click.option("--venv", type=_PATH, help="Also install it into a new venv in this folder, and verify.")
+@click.option("--venv", type=UserPath(), help="Also install it into a new venv in this folder, and verify.")
 @click.option("--require-gpu", is_flag=True, help="Exit with 6 unless the GPU checks ran.")
 @json_option
 @click.pass_obj
@@ -73,9 +71,9 @@ def import_command(
         raise click.UsageError("Give --python or --venv, not both.")
     if require_gpu and not (python or venv):
         raise click.UsageError("--require-gpu needs --python or --venv to run the checks in.")
-    place = inspect_python(python) if python else user_path(venv).absolute() if venv else None
+    place = inspect_python(python) if python else venv.absolute() if venv else None
     targets, progress = _targets(arch), TerminalProgress()
-    arrival = import_bundle(store, user_path(bundle), targets, progress)
+    arrival = import_bundle(store, bundle, targets, progress)
     keys = [entry.manifest.key for entry in arrival.entries]
     checks, summary, report = arrival.checks, f"Imported {', '.join(keys)}.", None
     environment = install_arrival(arrival, place, store, progress) if place else None

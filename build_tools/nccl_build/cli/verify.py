@@ -11,6 +11,7 @@ from nccl_build.basics.errors import ExitCode, InputError
 from nccl_build.cli import github
 from nccl_build.cli.checks import checks_table, diagnosis_text, tell_github
 from nccl_build.cli.output import err, json_option, out, print_json
+from nccl_build.cli.paths import UserPath
 from nccl_build.verify.junit import junit_xml
 from nccl_build.verify.nodes import Nodes
 from nccl_build.verify.run import verify, verify_library
@@ -26,7 +27,7 @@ from nccl_build.verify.workout import DEFAULT_TIMEOUT
 )
 @click.option(
     "--nccl-prefix",
-    type=click.Path(path_type=Path),
+    type=UserPath(),
     help="Check this folder's include/nccl.h and lib/libnccl.so.2, without PyTorch.",
 )
 @click.option(
@@ -60,7 +61,7 @@ from nccl_build.verify.workout import DEFAULT_TIMEOUT
 )
 @click.option("--retry/--no-retry", default=True, help="After a failure, try NCCL's switches one at a time.")
 @click.option("--offline", is_flag=True, envvar="NCCL_BUILD_OFFLINE", help="Do not fetch cuobjdump.")
-@click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also write JUnit XML to this file.")
+@click.option("--junit", type=UserPath(dir_okay=False), help="Also write JUnit XML to this file.")
 @json_option
 def command(
     python: str | None,

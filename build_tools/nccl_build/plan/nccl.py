@@ -1,9 +1,11 @@
 """Plans the NCCL half: its patches, its make variables, its key, and what to warn of."""
 
+import shlex
 from collections.abc import Iterator
 
 from packaging.version import Version
 
+from nccl_build.basics.errors import InputError
 from nccl_build.basics.records import STALE_ERROR_PATCH
 from nccl_build.basics.secrets import without_credentials
 from nccl_build.basics.targets import Target
@@ -18,6 +20,8 @@ from nccl_build.plan.model import NcclBuild
 from nccl_build.plan.settings import Settings
 from nccl_build.plan.toolchain import Toolchain
 
+# On make's command line these would replace NCCL's own flags. From the environment they add to them.
+FLAG_VARIABLES = ("CXXFLAGS", "LDFLAGS")
 FIRST_WITH_CXXSTD = Version("2.27.3")
 _FIRST_WITH_FP8_KERNELS = Version("2.27.3")
 _FIRST_CUDA_WITH_FP8_KERNELS = Version("12.7")
@@ -39,7 +43,8 @@ def plan_nccl(settings: Settings, facts: Facts, targets: tuple[Target, ...], too
     patches = tuple(dict.fromkeys([*defaults, *facts.nccl_patches]))
     standard = _cxx_standard(version, toolchain)
     variables = {"CXXSTD": f"-std={standard}"} if version and FIRST_WITH_CXXSTD <= version < Version("2.28") else {}
-    variables |= settings.make_var | ({"ONLY_FUNCS": settings.funcs} if settings.funcs else {})
+    variables |= {name: _for_a_shell(name, value) for name, value in settings.make_var.items()}
+    variables |= {"ONLY_FUNCS": settings.funcs} if settings.funcs else {}
     fp8_targets = () if settings.no_defences else tuple(target for target in targets if target < _BLACKWELL)
     objects = [targets, fp8_targets, variables, settings.profile, toolchain.fingerprint, host.cpu, host.glibc]
     origin = without_credentials(source.location) if source.kind in ("folder", "git") else source.identity
@@ -54,6 +59,14 @@ def plan_nccl(settings: Settings, facts: Facts, targets: tuple[Target, ...], too
         fp8_targets=fp8_targets,
         jobs=size_jobs(settings.jobs, facts.machine.resources, _GIB_A_JOB),
     )
+
+
+def _for_a_shell(name: str, value: str) -> str:
+    """make pastes a value into shell commands. Its quotes still group words, and nothing else is syntax."""
+    try:
+        return shlex.join(shlex.split(value))
+    except ValueError as error:
+        raise InputError(f"Cannot read --make-var {name}: {error}.", "Quote its words as in a shell.") from error
 
 
 def _cxx_standard(version: Version | None, toolchain: Toolchain) -> str:

@@ -154,7 +154,8 @@ class _Resolver:
         try:
             self.commit = self.commit or self._commit_of(ref, repository)
         except SourceError as error:  # The plan can still be shown; the fetch will fail.
-            unresolved = error.message
+            meant = nccl_catalog().suggestion(ref) if self.project == "nccl" else ""
+            unresolved = f"{error.message} {meant}".strip()
         name = self.commit or short_digest(without_credentials(repository), ref)
         return as_fetched(self._stored("git", repository, name, ref=ref, version=version, unresolved=unresolved))
 

@@ -4,6 +4,7 @@ import re
 
 from nccl_build.basics.errors import InputError
 from nccl_build.plan.facts import Facts
+from nccl_build.plan.nccl import FLAG_VARIABLES
 from nccl_build.plan.settings import Settings
 from nccl_build.plan.torch_facts import StockTorch, TorchSource
 
@@ -50,6 +51,9 @@ def check_usage(settings: Settings, facts: Facts) -> None:
             f"--funcs {settings.funcs!r} may hold only words, spaces and *|().",
             "Write it like 'SendRecv|AllReduce Sum f32 * *'.",
         )
+    for name in FLAG_VARIABLES:  # The make below the first would expand these, however they were escaped.
+        if re.search(r"\$[({$]", settings.make_var.get(name, "")):
+            raise InputError(f"--make-var {name} cannot refer to variables or commands.", "Write their values out.")
     _forbid_variables("--make-var", settings.make_var, _OWN_MAKE_VARIABLES)
     _forbid_variables("--torch-env", settings.torch_env, _OWN_TORCH_VARIABLES)
 

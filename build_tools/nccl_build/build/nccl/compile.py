@@ -14,13 +14,12 @@ from nccl_build.build.task import Task, clean_environment
 from nccl_build.build.working_copy import WorkingCopy
 from nccl_build.plan.keys import digest_of
 from nccl_build.plan.model import Plan
+from nccl_build.plan.nccl import FLAG_VARIABLES
 from nccl_build.plan.sources import check_unchanged
 
 FP8_VARIABLE = "NVCC_GENCODE_LDMC_FP8"
 _GENERATED_OBJECTS = "LIB_OBJS_GEN"
 _FP8_GATE = re.compile(r"hasLDMC\s*&=[^;]*\bcompCap\s*>=\s*100\s*;")
-# On make's command line these would replace NCCL's own flags. From the environment they add to them.
-_FLAG_VARIABLES = ("CXXFLAGS", "LDFLAGS")
 _ANNOUNCES_COMPILE = re.compile(r"""^printf "Compiling|SAY "Compiling""", re.MULTILINE)
 
 
@@ -37,7 +36,7 @@ class NcclMake:
         self._stand_ins = work / "units"
         given = {name: value.replace("$", "$$") for name, value in plan.nccl.variables.items()}
         self._variables = {
-            **{name: value for name, value in given.items() if name not in _FLAG_VARIABLES},
+            **{name: value for name, value in given.items() if name not in FLAG_VARIABLES},
             "BUILDDIR": str(self.output),
             "CUDA_HOME": str(cuda),
             "CXX": str(self._launchers / "c++"),
@@ -45,7 +44,7 @@ class NcclMake:
             "NVCC_GENCODE": plan.env["NVCC_GENCODE"],
         }
         self._env = clean_environment(self._launchers) | {
-            **{name: given.get(name, "") for name in _FLAG_VARIABLES},
+            **{name: given.get(name, "") for name in FLAG_VARIABLES},
             "GIT_CEILING_DIRECTORIES": str(work),  # Or the library would embed an enclosing repository's commit.
             "CCACHE_BASEDIR": str(plan.facts.store.root),  # Paths from there are the same in every store.
             "CCACHE_NOHASHDIR": "1",

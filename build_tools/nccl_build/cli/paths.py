@@ -1,0 +1,18 @@
+"""Paths as options and arguments."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nccl_build.basics.files import user_path
+
+
+class UserPath(click.Path):
+    """A shell leaves the ~ of `--option=~/file` as it is."""
+
+    def __init__(self, **checks: Any) -> None:
+        super().__init__(path_type=Path, **checks)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(user_path(value), param, ctx)
