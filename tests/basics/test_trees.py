@@ -53,8 +53,9 @@ def test_an_archive_cannot_reach_outside_its_folder(tmp_path, member):
     assert not (tmp_path / "escaped").exists()
 
 
-def test_an_oversized_archive_is_refused_before_it_is_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "MOST_BYTES", 100)
+@pytest.mark.parametrize(("limit", "value"), [("MOST_BYTES", 100), ("MOST_FILES", 0)])
+def test_an_oversized_archive_is_refused_before_it_is_written(tmp_path, monkeypatch, limit, value):
+    monkeypatch.setattr(archives, limit, value)
     with pytest.raises(SourceError, match="holds more than"):
         archives.unpack_archive(archive_of(tmp_path / "a.tar", "big", size=101), tmp_path / "out")
     assert not list(tmp_path.rglob("big"))

@@ -11,7 +11,9 @@ import time
 import pytest
 import trustme
 
+from nccl_build.basics.errors import SourceError
 from nccl_build.basics.trees import all_files, tree_hash
+from nccl_build.build.fetch import download
 from support import projects
 from support.building import TOOL, interrupt, started, wait_for
 from support.disks import ROOMY, assert_full_disk_was_named, small_disk
@@ -30,9 +32,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         mirror.requests.append((self.path, self.headers["Authorization"]))
         if callable(answer):
             answer()
-        body = {"page": b"<html>", "wrong": mirror.other_archive}.get(answer, mirror.archive)
+        body = {"page": b"<html>", "wrong": mirror.other_archive, "huge": bytes(2 << 20)}.get(answer, mirror.archive)
         self.send_response(answer if isinstance(answer, int) else 200)
-        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Content-Length", str(1 << 40 if answer == "huge" else len(body)))
+        self.send_header("Retry-After", mirror.retry_after)
         self.end_headers()
         with contextlib.suppress(ConnectionError):
             self.wfile.write(body[:200])
@@ -54,6 +57,7 @@ def mirror(tmp_path, source, monkeypatch):
         server.archive = projects.tarball(source, tmp_path / "right.tar.gz").read_bytes()
         server.other_archive = projects.tarball(source / "src", tmp_path / "wrong.tar.gz").read_bytes()
         server.answers, server.requests, server.address = [], [], f"127.0.0.1:{server.server_port}"
+        server.retry_after = "0"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -85,6 +89,7 @@ def test_each_failed_download_leaves_nothing_and_no_password(cli, fetching, mirr
         (["cut"], "IncompleteRead"),
         (["page"], "not a whole tar archive"),
         (["wrong"], "not the pinned"),
+        (["huge"], "over 8 GiB"),
     ):
         mirror.answers = answers
         run = cli(*fetching)
@@ -97,6 +102,14 @@ def test_each_failed_download_leaves_nothing_and_no_password(cli, fetching, mirr
 
 def written(store):
     return [path.read_bytes() for path in store.glob("logs/**/*") if path.is_file()]
+
+
+def test_neither_silence_nor_a_long_retry_after_is_waited_out(mirror, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "_SECONDS_OF_SILENCE", 0.2)
+    monkeypatch.setattr(download, "_LONGEST_PAUSE", 0.1)
+    mirror.answers, mirror.retry_after = [429, "stalled"], "3600"
+    with pytest.raises(SourceError, match="timed out"):
+        download.download(f"http://{mirror.address}/nccl.tar.gz", tmp_path / "archive")
 
 
 def test_a_stalled_download_can_be_interrupted(cli, fetching, mirror, store_home):

@@ -121,3 +121,10 @@ def test_flags_reach_the_compiler_as_they_were_typed(cli, build, options, source
 def test_a_tilde_that_the_shell_left_is_home(cli, tmp_path):
     cli("verify", "--junit=~/report.xml", "--python", "missing", env={"HOME": tmp_path / "home"})
     assert [path.name for path in tmp_path.iterdir()] == ["home"]
+
+
+def test_a_big_file_in_a_checkout_is_hashed_under_a_memory_cap(source):
+    (source / "core").touch()
+    os.truncate(source / "core", 300 << 20)
+    command = [*TOOL, "plan", "--nccl", source, "--arch", "9.0", "--torch", "none"]
+    assert subprocess.run(["prlimit", f"--data={200 << 20}", *command], capture_output=True).returncode == 0

@@ -25,11 +25,16 @@ def text_of(path: Path) -> str:
         return ""
 
 
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
+def chunks_of(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         while chunk := file.read(1 << 20):
-            digest.update(chunk)
+            yield chunk
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks_of(path):
+        digest.update(chunk)
     return digest.hexdigest()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from nccl_build.basics.errors import InputError
+from nccl_build.basics.files import chunks_of
 from nccl_build.basics.process import capture
 
 _Tree: TypeAlias = "dict[str, _Tree | Path]"
@@ -69,8 +70,15 @@ def _hash_tree(tree: _Tree) -> bytes:
             entries[encoded] = b"120000 %s\0%s" % (encoded, _hash_object(b"blob", target))
         else:
             mode = b"100755" if node.stat().st_mode & stat.S_IXUSR else b"100644"
-            entries[encoded] = b"%s %s\0%s" % (mode, encoded, _hash_object(b"blob", node.read_bytes()))
+            entries[encoded] = b"%s %s\0%s" % (mode, encoded, _hash_file(node))
     return _hash_object(b"tree", b"".join(entries[key] for key in sorted(entries)))
+
+
+def _hash_file(path: Path) -> bytes:
+    digest = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
+    for chunk in chunks_of(path):
+        digest.update(chunk)
+    return digest.digest()
 
 
 def _hash_object(kind: bytes, content: bytes) -> bytes:

@@ -10,7 +10,7 @@ from nccl_build.basics.errors import SourceError
 from nccl_build.basics.network import certificate_authority
 from nccl_build.basics.secrets import redact
 
-_SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE = 10, 60
+_SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE, _LONGEST_PAUSE = 10, 60, 20
 _HINT = "Check the address and the network."
 
 
@@ -23,15 +23,20 @@ def download(url: str, destination: Path) -> None:
     import requests  # It takes as long to import as the rest of a plan.
     from requests.adapters import HTTPAdapter, Retry
 
-    retry = Retry(total=3, connect=1, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504))
+    class ImpatientRetry(Retry):
+        def parse_retry_after(self, retry_after: str) -> float:
+            return min(super().parse_retry_after(retry_after), _LONGEST_PAUSE)
+
+    retry = ImpatientRetry(total=3, connect=1, backoff_factor=0.3, status_forcelist=(429, *range(500, 600)))
     try:
         with requests.Session() as session, destination.open("wb") as file:
             session.mount(f"{urlparse(url).scheme}://", HTTPAdapter(max_retries=retry))
             timeout = (_SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE)
             with session.get(url, stream=True, timeout=timeout, verify=certificate_authority() or True) as response:
                 response.raise_for_status()
+                announced = response.raw.length_remaining or 0
                 for chunk in response.iter_content(1 << 20):
-                    if file.tell() > LARGEST_ARCHIVE:
+                    if max(announced, file.tell()) > LARGEST_ARCHIVE:
                         raise SourceError(f"it is over {LARGEST_ARCHIVE >> 30} GiB", _HINT)
                     file.write(chunk)
     except requests.ConnectionError as error:
