@@ -1,6 +1,5 @@
 import contextlib
 import os
-import platform
 import subprocess
 
 import pytest
@@ -46,7 +45,7 @@ def library(build):
 
 def test_reads_what_the_loader_sees(library):
     info = read_dynamic(library)
-    assert (info.machine, info.soname, info.needed) == (platform.machine(), "libdemo.so.1", ("libc.so.6",))
+    assert info.needed == ("libc.so.6",)
     assert (info.rpath, info.runpath) == ((), ("$ORIGIN/a", "/b"))
     assert info.undefined == {"required", "puts"}
     assert info.defined - {"DEMO_1.0"} == {"weak_export", "strong_export"}
@@ -96,7 +95,7 @@ def test_damage_raises_nothing_but_an_input_error(library, random):
     broken = library.with_name("broken")
     broken.write_bytes(binaries.damaged(library.read_bytes(), random))
     with contextlib.suppress(InputError):
-        assert read_dynamic(broken).machine
+        assert isinstance(read_dynamic(broken).needed, tuple)
 
 
 @pytest.mark.parametrize(

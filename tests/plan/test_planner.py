@@ -48,7 +48,6 @@ def h100(driver_cuda):
 
 @pytest.fixture
 def plan(tmp_path):
-    (tmp_path / "Python.h").touch()
     python = PythonEnvironment(tmp_path, Version("3.12"), "cp312", tmp_path, tmp_path, tmp_path, ())
     usual = Machine(
         host=HOST,

@@ -55,12 +55,18 @@ def writing_in(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def staged(destination: Path) -> Iterator[Path]:
-    """Yield a free path for a file or folder, and rename it to `destination` if the block succeeds."""
-    folder = destination.parent
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """Beside the result, so that a rename can reach it, and because /tmp is often too small for an unpacked torch."""
     folder.mkdir(parents=True, exist_ok=True)
     with writing_in(folder), tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder) as scratch:
-        draft = Path(scratch, destination.name)
+        yield Path(scratch)
+
+
+@contextlib.contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """Yield a free path for a file or folder, and rename it to `destination` if the block succeeds."""
+    with scratch_in(destination.parent) as scratch:
+        draft = scratch / destination.name
         yield draft
         if draft.is_dir() and destination.is_dir():
             destination.rename(f"{draft}.replaced")

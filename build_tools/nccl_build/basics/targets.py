@@ -73,6 +73,10 @@ class Target:
         """Whether the driver could compile PTX of this target for `gpu`."""
         return self.sass_runs_on(gpu) if self.suffix else self.capability <= gpu.capability
 
+    def serves(self, gpu: "Target") -> bool:
+        """Whether a build for this target has code for `gpu`."""
+        return self.sass_runs_on(gpu) or (self.ptx and self.ptx_runs_on(gpu))
+
     def _key(self) -> tuple[int, int, str, bool]:
         return self.major, self.minor, self.suffix, self.ptx
 

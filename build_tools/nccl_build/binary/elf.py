@@ -10,22 +10,18 @@ import msgspec
 from nccl_build.binary.blob import UnreadableError, mapped, reading, unpack, unpack_all
 from nccl_build.binary.sections import SYMBOL, ElfFile, whole_elf
 
-_MACHINES = {21: "ppc64le", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
 _SHT_DYNAMIC, _SHT_DYNSYM, _SHT_VERNEED = 6, 11, 0x6FFFFFFE
 _DT_NULL, _DT_NEEDED, _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 0, 1, 14, 15, 29
 _STB_LOCAL, _STB_WEAK = 0, 2
 _MAX_VERSIONS = 1 << 15
 
 _DYNAMIC = struct.Struct("<qQ")
-# The last field of each of these three is the distance to the next entry.
+# The last field of each of these two is the distance to the next entry.
 _VERNEED = struct.Struct("<8xII")
 _VERNAUX = struct.Struct("<8xII")
 
 
 class DynamicInfo(msgspec.Struct, frozen=True, kw_only=True):
-    machine: str
-    """As `platform.machine()` spells it."""
-    soname: str | None
     needed: tuple[str, ...]
     rpath: tuple[str, ...]
     """One folder an item, with `$ORIGIN` left as it is. So is `runpath`."""
@@ -39,14 +35,12 @@ class DynamicInfo(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_dynamic(path: Path) -> DynamicInfo:
-    """Raises InputError for a bad file. One that is not dynamically linked has nothing but a `machine`."""
+    """Raises InputError for a bad file. One that is not dynamically linked needs and defines nothing."""
     with reading(path):
         elf = whole_elf(mapped(path))
         tags = _text_tags(elf)
         undefined, defined = _symbols(elf)
         return DynamicInfo(
-            machine=_MACHINES.get(elf.machine, f"ELF machine {elf.machine}"),
-            soname=next(iter(tags[_DT_SONAME]), None),
             needed=tuple(tags[_DT_NEEDED]),
             rpath=_folders(tags[_DT_RPATH]),
             runpath=_folders(tags[_DT_RUNPATH]),

@@ -17,8 +17,8 @@ SHT_NOBITS = 8
 ELF64_START = ELF_MAGIC + b"\x02\x01"
 
 _SHT_NULL = 0
-_HEADER = struct.Struct("<18xH20xQ10xHHH")
-_SECTION = struct.Struct("<II16xQQII16x")
+_HEADER = struct.Struct("<40xQ10xHHH")
+_SECTION = struct.Struct("<II16xQQI20x")
 _SHN_XINDEX = 0xFFFF
 _NAME_REUSE = 64
 
@@ -29,7 +29,6 @@ class Section(NamedTuple):
     offset: int
     size: int
     link: int
-    info: int
 
 
 class StringTable:
@@ -50,7 +49,7 @@ class ElfFile:
     def __init__(self, data: memoryview) -> None:
         if data[:4] != ELF_MAGIC:
             raise UnreadableError("it is not an ELF file")
-        machine, offset, entry_size, count, names_index = unpack(_HEADER, data, 0, "an ELF header")
+        offset, entry_size, count, names_index = unpack(_HEADER, data, 0, "an ELF header")
         if data[:6] != ELF64_START:
             raise UnreadableError("it is not a 64-bit little-endian ELF file")
         if not offset or entry_size != _SECTION.size:
@@ -60,7 +59,6 @@ class ElfFile:
         self._names_index: int = first.link if names_index == _SHN_XINDEX else names_index
         self._table = span(data, offset, (count or first.size) * _SECTION.size, "an ELF section table")
         self._data = data
-        self.machine: int = machine
 
     def sections(self) -> Iterator[Section]:
         return map(Section._make, unpack_all(_SECTION, self._table, "an ELF section table"))

@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from importlib.metadata import Distribution
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from nccl_build.basics.errors import CannotWorkError, InputError, SourceError
-from nccl_build.basics.files import PARTIAL_PREFIX, short_digest, staged
+from nccl_build.basics.files import scratch_in, short_digest, staged
 from nccl_build.basics.layout import StoreLayout
 from nccl_build.basics.targets import Target
 from nccl_build.build.bundle import WHEELHOUSE, Contents, read_contents, unpack_bundle
@@ -37,16 +36,14 @@ def import_bundle(store: Store, bundle: Path, targets: Sequence[Target], progres
     """Add the bundle's entries to the store, or none of them. Without `targets`, coverage is not checked."""
     contents = read_contents(bundle)
     checks = [_check_platform(contents)]
-    with store.busy():
-        store.layout.work.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=store.layout.work) as scratch:
-            with progress.step("import", f"Unpack and check {bundle}"):
-                unpack_bundle(bundle, Path(scratch))
-                drafts = _entries_in(Store(StoreLayout(Path(scratch))), contents)
-                checks.append(Check("bundle-hashes", "pass", "Every file has the hash that it left with."))
-                checks.append(_check_coverage(drafts, targets))
-            entries = tuple(_adopt(store, draft) for draft in drafts)
-            wheelhouse = _keep_wheelhouse(store, Path(scratch, WHEELHOUSE))
+    with store.busy(), scratch_in(store.layout.work) as scratch:
+        with progress.step("import", f"Unpack and check {bundle}"):
+            unpack_bundle(bundle, scratch)
+            drafts = _entries_in(Store(StoreLayout(scratch)), contents)
+            checks.append(Check("bundle-hashes", "pass", "Every file has the hash that it left with."))
+            checks.append(_check_coverage(drafts, targets))
+        entries = tuple(_adopt(store, draft) for draft in drafts)
+        wheelhouse = _keep_wheelhouse(store, scratch / WHEELHOUSE)
     return Arrival(entries=entries, requirements=contents.requirements, wheelhouse=wheelhouse, checks=tuple(checks))
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,9 +10,10 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import Version
 
 from nccl_build.basics.errors import InputError, SourceError
-from nccl_build.basics.files import PARTIAL_PREFIX, sha256_of
+from nccl_build.basics.files import scratch_in, sha256_of
 from nccl_build.basics.process import capture
 from nccl_build.binary.elf import read_dynamic
+from nccl_build.binary.sections import ELF_MAGIC
 from nccl_build.binary.wheel import open_wheel
 from nccl_build.build.bundle import BUILDS, WHEELHOUSE, Contents, write_bundle
 from nccl_build.build.packages import pip_command
@@ -52,9 +52,8 @@ def export_bundle(
     requirements = [_by_name(requirement) for requirement in requirements]
     with store.busy():
         entries = _with_needs(store, keys)
-        store.layout.work.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=store.layout.work) as folder:
-            scratch, wheelhouse = Path(folder), Path(folder, WHEELHOUSE)
+        with scratch_in(store.layout.work) as scratch:
+            wheelhouse = scratch / WHEELHOUSE
             has_torch = any(entry.manifest.kind == "torch" for entry in entries)
             ours = [wheel for entry in entries for wheel in entry.wheels] if has_torch and dependencies else []
             if ours or requirements:
@@ -129,7 +128,7 @@ def _libraries_in(wheels: list[Path], scratch: Path) -> Iterator[Path]:
     for path in wheels:
         with open_wheel(path) as wheel:
             for name in wheel.names:
-                if ".so" in name and wheel.start_of(name, 4) == b"\x7fELF":
+                if ".so" in name and wheel.start_of(name, 4) == ELF_MAGIC:
                     wheel.extract(name, scratch / "library")
                     yield scratch / "library"
                     (scratch / "library").unlink()

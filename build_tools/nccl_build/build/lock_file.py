@@ -11,9 +11,8 @@ from nccl_build.basics.secrets import is_secret, redact, without_credentials
 from nccl_build.basics.serial import to_builtins
 from nccl_build.basics.targets import torch_arch_list
 from nccl_build.basics.versions import series
-from nccl_build.plan.facts import Diff
 from nccl_build.plan.keys import patch_hash
-from nccl_build.plan.model import Plan, TorchBuild
+from nccl_build.plan.model import Plan, TorchBuild, patch_locator
 from nccl_build.plan.recipe import RECIPE_FORMAT, Locked
 from nccl_build.plan.settings import Settings
 from nccl_build.plan.sources import Source
@@ -29,8 +28,8 @@ def lock_file(plan: Plan, wheels: Sequence[Path], installed_torch: str | None) -
     settings = Settings(
         arch=torch_arch_list(plan.targets),
         cuda=str(series(plan.toolchain.cuda) if plan.toolchain else plan.nccl.cuda_major),
-        patch=tuple(map(_locator, plan.nccl.patches)),
-        torch_patch=tuple(map(_locator, torch_patches)),
+        patch=tuple(map(patch_locator, plan.nccl.patches)),
+        torch_patch=tuple(map(patch_locator, torch_patches)),
         make_var=_without_secrets(given.make_var),
         torch_env=_without_secrets(given.torch_env),
         **{
@@ -45,7 +44,7 @@ def lock_file(plan: Plan, wheels: Sequence[Path], installed_torch: str | None) -
     nccl_settings = {"nccl": str(plan.nccl.source.version)} if given.prebuilt else _pinned(plan.nccl.source)
     locked = Locked(
         toolchain=plan.toolchain.fingerprint if plan.toolchain else {},
-        patches={_locator(patch): patch_hash(patch) for patch in (*plan.nccl.patches, *torch_patches)},
+        patches={patch_locator(patch): patch_hash(patch) for patch in (*plan.nccl.patches, *torch_patches)},
         wheels={wheel.name: sha256_of(wheel) for wheel in wheels},
     )
     table = {
@@ -66,10 +65,6 @@ def _pinned(source: Source) -> dict[str, str]:
     if source.commit and FULL_HASH.fullmatch(source.commit):
         table[f"{name}-commit"] = source.commit
     return {key: value for key, value in table.items() if value}
-
-
-def _locator(patch: str | Diff) -> str:
-    return patch if isinstance(patch, str) else str(patch.path)
 
 
 def _without_secrets(variables: dict[str, str]) -> dict[str, str]:

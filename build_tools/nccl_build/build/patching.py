@@ -14,6 +14,7 @@ from nccl_build.basics.trees import all_files, checkout_files
 from nccl_build.build.progress import Progress
 from nccl_build.catalog.patches import Insertion, built_in_patches
 from nccl_build.plan.facts import Diff
+from nccl_build.plan.model import patch_name
 from nccl_build.plan.sources import Source
 
 _LINES_SEARCHED_FOR_THE_FIX = 5
@@ -35,7 +36,7 @@ def patched_tree(source: Source, patches: Iterable[str | Diff], scratch: Path, p
         else:
             applied = _apply_diff(patch, scratch)
         if not applied:
-            progress.note(f"The source already has {patch if isinstance(patch, str) else patch.path.name}.")
+            progress.note(f"The source already has {patch_name(patch)}.")
         for name in touched:
             files.pop(name, None)
         files |= {name: scratch / name for name in all_files(scratch)}

@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 
 from nccl_build.basics.errors import CannotWorkError
-from nccl_build.build.task import Task, clean_environment
+from nccl_build.build.compiler_environment import clean_environment
+from nccl_build.build.task import Task
 from nccl_build.machine.compilers import Compiler
 from nccl_build.plan.model import Plan, TorchBuild
 

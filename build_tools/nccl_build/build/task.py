@@ -1,31 +1,17 @@
 """One step's means of running commands: its log, its progress, and a real cause when one fails."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from nccl_build.basics.errors import BuildError, NcclBuildError
-from nccl_build.basics.layout import StoreLayout
 from nccl_build.basics.process import Command, LineHandler, stream
 from nccl_build.build.progress import Progress
 from nccl_build.explain.diagnosis import explain
 
-_KEPT_VARIABLES = (
-    "HOME",
-    "USER",
-    "TMPDIR",
-    "LD_LIBRARY_PATH",
-    "XDG_CACHE_HOME",
-    "XDG_CONFIG_HOME",
-    "XDG_RUNTIME_DIR",
-)
 _NEARLY_FULL = 100 << 20
-_KEPT_PREFIXES = ("CCACHE_", "SCCACHE_", "AWS_", "ACTIONS_", "SSL_CERT_")
 
 
 @dataclass(frozen=True)
@@ -78,18 +64,3 @@ class Task:
             with self.log.with_suffix(".earlier.log").open("ab") as earlier:
                 earlier.write(self.log.read_bytes())
             self.log.unlink()
-
-
-def clean_environment(*path_first: Path) -> dict[str, str]:
-    """For compiling: a stray DEBUG, CXXFLAGS or USE_* must not change the result. Compile caches keep theirs."""
-    kept = {
-        name: value
-        for name, value in os.environ.items()
-        if name in _KEPT_VARIABLES or name.startswith(_KEPT_PREFIXES) or name.lower().endswith("_proxy")
-    }
-    usual_caches = platformdirs.user_cache_path()
-    if not os.access(next(filter(os.path.exists, (usual_caches, *usual_caches.parents))), os.W_OK):
-        kept["XDG_CACHE_HOME"] = str(StoreLayout.default().compile_caches)
-    path = os.pathsep.join([*map(str, path_first), *os.get_exec_path()])
-    # Depend mode hashes every included file, where nvcc's preprocessor would show only the device's view.
-    return {"CCACHE_DEPEND": "1", **kept, "PATH": path, "LC_ALL": "C.UTF-8", "PYTHONUNBUFFERED": "1"}

@@ -6,7 +6,6 @@ import csv
 import email
 import platform
 import shutil
-import tempfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,7 +19,7 @@ from packaging.version import Version
 from wheel.wheelfile import WheelError, WheelFile
 
 from nccl_build.basics.errors import BuildError
-from nccl_build.basics.files import PARTIAL_PREFIX, sha256_of, staged
+from nccl_build.basics.files import scratch_in, sha256_of, staged
 from nccl_build.basics.records import BUILD_RECORD, BuildRecord
 from nccl_build.basics.serial import to_json
 
@@ -52,7 +51,7 @@ def pack_nccl_wheel(prefix: Path, record: BuildRecord, folder: Path) -> Path:
     stem = _stem(wheel_name(record), wheel_version(record))
     # Not manylinux: that promises an old glibc and libstdc++, and this was linked with the local ones.
     tag = f"py3-none-linux_{platform.machine()}"
-    with _scratch(folder) as root:
+    with scratch_in(folder) as root:
         shutil.copytree(prefix / "include", root / NCCL_PACKAGE / "include")
         (root / NCCL_LIBRARY).parent.mkdir()
         (root / NCCL_LIBRARY).symlink_to((prefix / "lib" / NCCL_LIBRARY.name).resolve(strict=True))
@@ -87,7 +86,7 @@ class WheelDraft:
 @contextlib.contextmanager
 def edited_wheel(wheel: Path, folder: Path) -> Iterator[WheelDraft]:
     """Unpack `wheel`, and if the block succeeds, pack what it made of it into `folder`."""
-    with _scratch(folder) as root:
+    with scratch_in(folder) as root:
         dist_info = unpack_wheel(wheel, root)
         metadata = email.message_from_string((dist_info / "METADATA").read_text("utf-8"), policy=_UNFOLDED)
         requires = [str(requirement) for requirement in metadata.get_all("Requires-Dist", [])]
@@ -124,14 +123,6 @@ def _rewrite_metadata(path: Path, metadata: Message, draft: WheelDraft) -> None:
 
 def _stem(name: str, version: Version) -> str:
     return f"{canonicalize_name(name).replace('-', '_')}-{version}"
-
-
-@contextlib.contextmanager
-def _scratch(folder: Path) -> Iterator[Path]:
-    """Beside the result, because /tmp is often too small for an unpacked torch."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder) as scratch:
-        yield Path(scratch)
 
 
 def _pack(root: Path, destination: Path) -> Path:

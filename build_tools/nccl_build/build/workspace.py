@@ -1,11 +1,10 @@
 """What the steps of one build share: the current plan, its store entries, locks and scratch folders."""
 
 import contextlib
-import tempfile
 from pathlib import Path
 
 from nccl_build.basics.errors import BuildError
-from nccl_build.basics.files import PARTIAL_PREFIX, remove
+from nccl_build.basics.files import remove, scratch_in
 from nccl_build.build.cuda_home import cuda_home
 from nccl_build.build.patching import patched_tree
 from nccl_build.build.progress import Progress
@@ -78,9 +77,7 @@ class Workspace(contextlib.ExitStack):
         return find_cuobjdump(offline=self.plan.settings.offline)
 
     def scratch(self) -> Path:
-        work = self.store.layout.work
-        work.mkdir(exist_ok=True)
-        return Path(self.enter_context(tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=work)))
+        return self.enter_context(scratch_in(self.store.layout.work))
 
     def lock(self, name: str) -> contextlib.AbstractContextManager[None]:
         return self.store.lock(name, lambda: self.progress.note("Waiting for another nccl-build at the same work."))

@@ -12,7 +12,7 @@ from nccl_build.cli.checks import STATUS_STYLES
 from nccl_build.cli.output import json_option, out, print_json
 from nccl_build.cli.paths import UserPath
 from nccl_build.verify.scan import scan
-from nccl_build.verify.scan_report import Finding, ScanReport, TargetScan
+from nccl_build.verify.scan_report import Finding, ScanReport, TargetScan, findings_in
 
 _FINDING_LABELS = {"pass": "note", "warn": "warning", "fail": "failure"}
 _NAME_WIDTH = 160
@@ -57,9 +57,8 @@ def _show(report: ScanReport) -> None:
             out.print("No GPU here and no --arch, so these are the files' own targets.\n")
         out.print(_table(report))
         out.print()
-    per_target = (finding for file in report.files for each in file.targets for finding in each.findings)
     listed: set[tuple[str, ...]] = set()
-    for finding in (*per_target, *report.findings):
+    for finding in (*findings_in(report.files), *report.findings):
         _show_finding(finding, with_kernels=finding.kernels not in listed)
         listed.add(finding.kernels)
     out.print(Text.assemble((f"{report.status}: ", STATUS_STYLES[report.status]), report.summary), soft_wrap=True)

@@ -7,8 +7,6 @@ import click
 from rich.filesize import decimal
 
 from nccl_build.basics.errors import ExitCode
-from nccl_build.basics.target_spelling import parse_targets
-from nccl_build.basics.targets import Target
 from nccl_build.build.arrival import import_bundle, install_arrival
 from nccl_build.build.export import export_bundle
 from nccl_build.build.store import Store
@@ -17,10 +15,10 @@ from nccl_build.cli.checks import checks_table, diagnosis_text, tell_github
 from nccl_build.cli.output import json_option, out, print_json
 from nccl_build.cli.paths import UserPath
 from nccl_build.cli.progress import TerminalProgress
-from nccl_build.machine.gpus import survey_gpus
 from nccl_build.machine.python import inspect_python
 from nccl_build.verify.checks import failures
 from nccl_build.verify.run import verify
+from nccl_build.verify.scan import requested_targets
 
 
 @click.command("export")
@@ -72,7 +70,7 @@ def import_command(
     if require_gpu and not (python or venv):
         raise click.UsageError("--require-gpu needs --python or --venv to run the checks in.")
     place = inspect_python(python) if python else venv.absolute() if venv else None
-    targets, progress = _targets(arch), TerminalProgress()
+    (targets, _), progress = requested_targets(arch or None), TerminalProgress()
     arrival = import_bundle(store, bundle, targets, progress)
     keys = [entry.manifest.key for entry in arrival.entries]
     checks, summary, report = arrival.checks, f"Imported {', '.join(keys)}.", None
@@ -104,10 +102,3 @@ def import_command(
         github.annotate("error", report.summary)
         return ExitCode.GPU_CHECKS_NOT_RUN
     return ExitCode.DONE
-
-
-def _targets(arch: str | None) -> tuple[Target, ...]:
-    if arch and arch.strip().lower() != "auto":
-        return parse_targets(arch)
-    survey = survey_gpus()
-    return () if not arch and survey.state == "no-gpu" else survey.targets()

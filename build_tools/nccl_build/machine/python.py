@@ -14,13 +14,14 @@ from nccl_build.basics.process import capture
 from nccl_build.basics.serial import from_json
 
 _QUESTION = """
-import json, sys, sysconfig
+import json, os, sys, sysconfig
 print(json.dumps({
     "version": "%d.%d.%d" % sys.version_info[:3],
     "abi": sysconfig.get_config_var("SOABI"),
     "prefix": sys.prefix,
     "site_packages": sysconfig.get_path("platlib"),
     "include": sysconfig.get_path("include"),
+    "has_headers": os.path.isfile(os.path.join(sysconfig.get_path("include"), "Python.h")),
     "search_path": [entry for entry in sys.path if entry],
     "executable": sys.executable,
 }))
@@ -36,6 +37,7 @@ class PythonEnvironment(msgspec.Struct, frozen=True):
     site_packages: Path
     include: Path
     search_path: tuple[Path, ...]
+    has_headers: bool = True
 
     def distributions(self) -> list[Distribution]:
         """What is installed now, in import order."""

@@ -66,7 +66,8 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     torch_patches: tuple[Diff, ...]
 
 
-def gather_facts(settings: Settings, store: StoreLayout) -> Facts:
+def gather_facts(settings: Settings, store: StoreLayout, machine: Machine | None = None) -> Facts:
+    """`machine` spares a second survey."""
     named_targets = None if settings.arch.lower() == "auto" else parse_targets(settings.arch)
     python = inspect_python(settings.python or sys.executable)
     nccl = nccl_source(settings, store)
@@ -79,7 +80,7 @@ def gather_facts(settings: Settings, store: StoreLayout) -> Facts:
         torch=torch_facts(settings, nccl.version, python if settings.python else None, store),
         nccl_patches=tuple(name if name in built_in_patches() else read_diff(name) for name in settings.patch),
         torch_patches=tuple(map(read_diff, settings.torch_patch)),
-        machine=survey_machine(settings, store),
+        machine=machine or survey_machine(settings, store),
     )
 
 

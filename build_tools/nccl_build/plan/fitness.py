@@ -19,7 +19,7 @@ _MOST_TARGETS_THAT_LINK = 6
 def served_gpus(gpus: GpuSurvey, targets: tuple[Target, ...]) -> list[Target]:
     """The GPUs here that the build is for. A login node may have others."""
     here = dict.fromkeys(gpu.capability for gpu in gpus.gpus if gpu.capability)
-    return [gpu for gpu in here if any(one.sass_runs_on(gpu) or (one.ptx and one.ptx_runs_on(gpu)) for one in targets)]
+    return [gpu for gpu in here if any(one.serves(gpu) for one in targets)]
 
 
 def check_targets(facts: Facts, targets: tuple[Target, ...], findings: Findings) -> None:
@@ -68,7 +68,7 @@ def check_pair(facts: Facts, targets: tuple[Target, ...], findings: Findings) ->
         findings.refuse(
             f"{name} needs Python {torch.series.lowest_python} or later.", "Name a newer one with --python."
         )
-    if not (python.include / "Python.h").is_file():
+    if not python.has_headers:
         findings.refuse(f"{python.include} has no Python.h.", "Install Python's development package.")
     if len(targets) > _MOST_TARGETS_THAT_LINK:
         findings.warn(f"With {len(targets)} targets, PyTorch may overflow its relocations at the last link.")

@@ -99,3 +99,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
 def patch_name(patch: str | Diff) -> str:
     return patch if isinstance(patch, str) else patch.path.name
+
+
+def patch_locator(patch: str | Diff) -> str:
+    """As `--patch` and a lock file name it."""
+    return patch if isinstance(patch, str) else str(patch.path)

@@ -15,7 +15,7 @@ from nccl_build.plan import fitness
 from nccl_build.plan.facts import Diff, Facts, cuda_version_in
 from nccl_build.plan.findings import Findings
 from nccl_build.plan.keys import digest_of, patch_hash
-from nccl_build.plan.model import NcclBuild, Plan, PlannedStep, TorchBuild, patch_name
+from nccl_build.plan.model import NcclBuild, Plan, PlannedStep, TorchBuild, patch_locator, patch_name
 from nccl_build.plan.nccl import (
     FIRST_WITH_CXXSTD,
     describe_defences,
@@ -144,7 +144,7 @@ def _unresolved(facts: Facts) -> Iterator[str]:
 
 def _check_locked_patches(locked: Locked, patches: tuple[str | Diff, ...]) -> None:
     for patch in patches:
-        name = patch if isinstance(patch, str) else str(patch.path)
+        name = patch_locator(patch)
         if locked.patches.get(name, patch_hash(patch)) != patch_hash(patch):
             raise SourceError(
                 f"The patch {name} has changed since the lock file was written.",

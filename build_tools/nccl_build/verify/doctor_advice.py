@@ -9,15 +9,12 @@ from nccl_build.basics.errors import NcclBuildError
 from nccl_build.basics.layout import StoreLayout
 from nccl_build.catalog.releases import Release, nccl_catalog
 from nccl_build.catalog.torch import torch_catalog
-from nccl_build.machine.python import inspect_python
 from nccl_build.machine.resources import GIB
-from nccl_build.plan.facts import Facts, Machine, gather_facts
+from nccl_build.plan.facts import Machine, gather_facts
 from nccl_build.plan.planner import make_plan
 from nccl_build.plan.recipe import Locked
 from nccl_build.plan.settings import Settings
-from nccl_build.plan.sources import nccl_source
 from nccl_build.plan.toolchain import Toolchain
-from nccl_build.plan.torch_facts import torch_facts
 from nccl_build.verify.which import WhichReport
 
 _EXAMPLE_ARCH = "9.0"
@@ -38,13 +35,10 @@ def recommend(machine: Machine, active: WhichReport | None, store: StoreLayout) 
     detected = machine.gpus.gpus and all(gpu.capability for gpu in machine.gpus.gpus)
     arch = "auto" if detected else _EXAMPLE_ARCH
     caveat = "" if detected else f" No GPU was detected, so put your target in place of {arch}."
-    facts = msgspec.structs.replace(
-        gather_facts(Settings(nccl="latest", arch=arch, torch="none"), store), machine=machine
-    )
     refused = None
     for settings, reason in _candidates(machine, active, arch):
         try:
-            plan = make_plan(settings, _facts_for(settings, facts), Locked())
+            plan = make_plan(settings, gather_facts(settings, store, machine), Locked())
         except NcclBuildError as error:
             refused = refused or Recommendation(
                 command=_command(settings, "plan"),
@@ -55,14 +49,6 @@ def recommend(machine: Machine, active: WhichReport | None, store: StoreLayout) 
             return Recommendation(command=_command(settings), reason=reason + caveat, toolchain=plan.toolchain)
     assert refused
     return refused
-
-
-def _facts_for(settings: Settings, facts: Facts) -> Facts:
-    """Without surveying the machine again for each candidate."""
-    python = inspect_python(settings.python) if settings.python else facts.python
-    nccl = nccl_source(settings, facts.store)
-    torch = torch_facts(settings, nccl.version, python, facts.store)
-    return msgspec.structs.replace(facts, python=python, nccl=nccl, torch=torch)
 
 
 def _candidates(machine: Machine, active: WhichReport | None, arch: str) -> Iterator[tuple[Settings, str]]:

@@ -9,6 +9,7 @@ from nccl_build.basics.records import BuildRecord
 from nccl_build.basics.targets import Target
 from nccl_build.verify.checks import Check
 from nccl_build.verify.scan import scan
+from nccl_build.verify.scan_report import findings_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,6 @@ class KernelChecker:
             offline=self.offline,
             record=self.record,
         )
-        findings = [*report.findings, *(f for file in report.files for t in file.targets for f in t.findings)]
+        findings = [*report.findings, *findings_in(report.files)]
         advice = next((finding.advice for finding in findings if finding.status == report.status), None)
         return Check(name, report.status, report.summary, advice)

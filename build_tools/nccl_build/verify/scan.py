@@ -23,6 +23,7 @@ from nccl_build.verify.scan_report import (
     ScanReport,
     ScanStatus,
     counted,
+    findings_in,
     worst,
 )
 from nccl_build.verify.scan_verdict import is_nccl_library, judge_file, stale_error_can_escape
@@ -51,7 +52,7 @@ def scan(
     named = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
     if not named:
         raise InputError("Nothing to scan.", "Name a library, archive, object, wheel or folder.")
-    targets, source = _requested_targets(arch)
+    targets, source = requested_targets(arch)
 
     @functools.cache
     def checker_for(cuda: Version | None) -> Path:
@@ -63,7 +64,7 @@ def scan(
     targets = targets or survey.own_targets()
     files = tuple(judge_file(name, code, targets, patched=patched) for name, code, patched in survey.binaries)
     findings = (*survey.findings, *_without_kernels(survey.without_kernels, "warn" if files else "fail"))
-    everything = [*findings, *(item for file in files for each in file.targets for item in each.findings)]
+    everything = [*findings, *findings_in(files)]
     return ScanReport(
         status=worst(finding.status for finding in everything),
         summary=_summary(files, targets, everything, cross_checked=bool(survey.checkers)),
@@ -142,7 +143,7 @@ class _Survey:
         self.findings.append(Finding(id="unreadable", status="fail", message=error.message, advice=error.hint))
 
 
-def _requested_targets(arch: str | Sequence[Target] | None) -> tuple[tuple[Target, ...], ArchSource]:
+def requested_targets(arch: str | Sequence[Target] | None) -> tuple[tuple[Target, ...], ArchSource]:
     if arch is None or (isinstance(arch, str) and arch.strip().lower() == "auto"):
         from nccl_build.machine.gpus import survey_gpus  # Slow to import, and seldom needed.
 

@@ -66,6 +66,10 @@ class ScanReport(msgspec.Struct, frozen=True, kw_only=True):
     cross_checked_with: tuple[Path, ...] = ()
 
 
+def findings_in(files: Iterable[FileScan]) -> list[Finding]:
+    return [finding for file in files for target in file.targets for finding in target.findings]
+
+
 def worst(statuses: Iterable[ScanStatus]) -> ScanStatus:
     return max(statuses, key=("pass", "warn", "fail").index, default="pass")
 

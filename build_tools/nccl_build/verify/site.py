@@ -49,8 +49,7 @@ def choose_gpus(survey: GpuSurvey, targets: Sequence[Target], ranks: int | None)
 def _is_served(gpu: Gpu, targets: Sequence[Target]) -> bool:
     if not gpu.capability or not targets:
         return True
-    capability = gpu.capability
-    return any(each.sass_runs_on(capability) or (each.ptx and each.ptx_runs_on(capability)) for each in targets)
+    return any(target.serves(gpu.capability) for target in targets)
 
 
 def check_driver(survey: GpuSurvey, cuda_versions: Sequence[Version | None], *, in_use: bool) -> Check:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from nccl_build.basics.files import text_of
 from nccl_build.basics.process import capture
+from nccl_build.build.compiler_environment import cache_key_variables, clean_environment
 from nccl_build.build.nccl.launchers import write_launchers
 from nccl_build.build.nccl.objects import HEADER_SUFFIXES, reusable_objects
 from nccl_build.build.nccl.units import write_stand_ins
-from nccl_build.build.task import Task, clean_environment
+from nccl_build.build.task import Task
 from nccl_build.build.working_copy import WorkingCopy
 from nccl_build.plan.keys import digest_of
 from nccl_build.plan.model import Plan
@@ -55,10 +56,8 @@ class NcclMake:
 
     def build(self, files: Mapping[str, Path]) -> None:
         assert self._plan.toolchain
-        # The caches would tell compilers apart by time stamp, and would not see a new header that shadows an old one.
         headers = sorted(name for name in files if name.endswith(HEADER_SUFFIXES))
-        unseen = digest_of(self._plan.toolchain.fingerprint, headers)
-        self._env |= {"CCACHE_COMPILERCHECK": f"string:{unseen}", "SCCACHE_C_CUSTOM_CACHE_BUSTER": unseen}
+        self._env |= cache_key_variables(digest_of(self._plan.toolchain.fingerprint, headers))
         with reusable_objects(self.output, WorkingCopy(self.source, files)):
             check_unchanged(self._plan.nccl.source)
             write_launchers(self._plan, self._cuda, self._stand_ins, self._launchers)

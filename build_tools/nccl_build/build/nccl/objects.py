@@ -1,17 +1,17 @@
 """Decides which of an earlier run's objects make may reuse."""
 
 import contextlib
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 from nccl_build.basics.files import remove, text_of
+from nccl_build.binary.blob import UnreadableError, mapped
+from nccl_build.binary.sections import whole_elf
 from nccl_build.build.working_copy import WorkingCopy
 
 HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
 _SOURCE_SUFFIXES = (".cc", ".cpp", ".cu")
 _PROSE_SUFFIXES = (".md", ".rst")
-_ELF_HEADER = struct.Struct("<40xQ10xHH2x")  # The section table's offset, entry size and count.
 
 
 @contextlib.contextmanager
@@ -70,9 +70,8 @@ def _drop_half_made(objects: Path) -> None:
 
 
 def _is_whole(object_file: Path) -> bool:
-    with object_file.open("rb") as file:
-        header = file.read(_ELF_HEADER.size)
-    if len(header) < _ELF_HEADER.size or not header.startswith(b"\x7fELF"):
+    try:
+        whole_elf(mapped(object_file))
+    except UnreadableError:
         return False
-    offset, entry_size, count = _ELF_HEADER.unpack(header)
-    return bool(offset + entry_size * count <= object_file.stat().st_size)
+    return True

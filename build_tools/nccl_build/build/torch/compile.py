@@ -9,9 +9,10 @@ from pathlib import Path
 from nccl_build.basics.errors import CannotWorkError
 from nccl_build.basics.files import remove, write_atomically
 from nccl_build.basics.process import Command
+from nccl_build.build.compiler_environment import clean_environment
 from nccl_build.build.packages import pip_command
 from nccl_build.build.store import Entry
-from nccl_build.build.task import Task, clean_environment
+from nccl_build.build.task import Task
 from nccl_build.build.torch.configuration import Configuration
 from nccl_build.build.torch.prefixes import NCCL_FIRST, lay_out_extras, lay_out_nccl
 from nccl_build.build.working_copy import WorkingCopy
@@ -32,7 +33,7 @@ class _StopAfterConfigure(Exception):
 
 
 class TorchMake:
-    """The work folder holds `src` and `nccl`. Their paths never change, since every command line has them."""
+    """The paths in the work folder never change, since every command line has them."""
 
     def __init__(self, plan: Plan, torch: TorchBuild, cuda: Path, tools: PythonEnvironment) -> None:
         self._plan = plan

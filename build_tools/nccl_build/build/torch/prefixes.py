@@ -5,8 +5,9 @@ from pathlib import Path
 
 from nccl_build.basics.files import remove
 from nccl_build.basics.trees import all_files
+from nccl_build.build.compiler_environment import clean_environment
 from nccl_build.build.store import Entry
-from nccl_build.build.task import Task, clean_environment
+from nccl_build.build.task import Task
 from nccl_build.build.working_copy import WorkingCopy
 from nccl_build.machine.compilers import Compiler
 

@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from nccl_build.binary.elf import DynamicInfo, read_dynamic
+from nccl_build.binary.sections import ELF_MAGIC
 from nccl_build.build.store import Entry, Store
 from nccl_build.build.task import Task
 from nccl_build.build.torch.tools import cuda_requirement
@@ -51,7 +52,7 @@ def _binaries(root: Path) -> Iterator[Path]:
     for path in sorted(root.rglob("*")):
         if path.is_file() and (".so" in path.suffixes or path.parent.name == "bin"):
             with path.open("rb") as file:
-                if file.read(4) == b"\x7fELF":
+                if file.read(4) == ELF_MAGIC:
                     yield path
 
 
