@@ -2,7 +2,7 @@
 
 import msgspec
 
-from nccl_build.basics.errors import NcclBuildError
+from nccl_build.basics.errors import NcclBuildError, explaining_os_errors
 from nccl_build.basics.layout import StoreLayout
 from nccl_build.build.pipeline import run_plan
 from nccl_build.build.progress import Progress
@@ -36,6 +36,7 @@ __all__ = [
 ]
 
 
+@explaining_os_errors()
 def plan(**options: object) -> Plan:
     """Settle what a build would do, downloading and building nothing.
 
@@ -51,6 +52,7 @@ def plan(**options: object) -> Plan:
     return settled
 
 
+@explaining_os_errors()
 def build(plan: Plan, progress: Progress | None = None) -> BuildResult:
     """Carry out a plan. A failed check is in the result's `status`; whatever stops the build is raised."""
     return run_plan(plan, progress or Progress())

@@ -91,3 +91,34 @@ def test_ccache_serves_a_store_at_another_path_and_sees_headers_of_the_host_pass
     (builds.source / "src/device/host.h").write_text('char text[] = "afterwards";\n')
     assert builds.compiled() == {"kernels"}
     assert b"afterwards" in builds.library
+
+
+@pytest.mark.parametrize("builds", ["ccache"], indirect=True)
+def test_pytorch_goes_through_the_cache_and_keeps_no_stale_object(builds, cli, tmp_path, store_home):
+    torch = projects.small_torch(tmp_path / "torch", "scikit-build-core")
+    (torch / "torch/csrc/text.h").write_text('char text[] = "original";\n')
+    with (torch / "torch/csrc/cuda/nccl.cpp").open("a") as file:
+        file.write('#include "text.h"\n')
+    with (torch / "CMakeLists.txt").open("a") as file:
+        file.write("target_include_directories(torch_cuda PRIVATE torch/csrc)\n")
+    (tmp_path / "gcc").symlink_to(shutil.which("gcc"))
+    cuda = real.cuda_toolkit_claiming_libraries()
+    chosen = ("--nccl", builds.source, "--arch", "9.0", "--cuda", cuda, "--cxx", builds.compiler, "--cache", "ccache")
+
+    def compiled(*options):
+        builds.log.write_text("")
+        run = cli(*chosen, "--torch", torch, "--torch-env", "USE_CUDNN=0", "--until", "torch", *options)
+        assert run.code == 0, run.stderr
+        return {name for name in ("nccl.cpp", "fill.cu") if f"{name}.o" in builds.log.read_text()}
+
+    assert compiled() == {"nccl.cpp", "fill.cu"}
+    for made in [*store_home.glob("builds/torch-*"), *store_home.glob("work/torch-*/src/build")]:
+        shutil.rmtree(made)
+    assert compiled() == set()
+    builds.set_compiler("two")
+    assert compiled() == {"nccl.cpp", "fill.cu"}
+    (tmp_path / "diff").write_text(
+        '--- /dev/null\n+++ b/torch/csrc/cuda/text.h\n@@ -0,0 +1 @@\n+char a[] = "shadow";\n'
+    )
+    assert "nccl.cpp" in compiled("--torch-patch", tmp_path / "diff")
+    assert b"shadow" in next(store_home.glob("work/torch-*/src/build/libtorch_cuda.so")).read_bytes()

@@ -122,3 +122,21 @@ def test_the_default_pytorch_follows_a_branchs_version_once_it_is_fetched(fetch,
     facts = gather_facts(settings, StoreLayout(store_home))
     fetch(nccl="main", nccl_repo=str(source))
     assert (facts.torch.source.ref, refreshed(facts, settings).torch.source.ref) == ("v2.14.1", "v2.10.0")
+
+
+def test_a_wrong_commit_is_refused_for_a_folder_and_for_a_download_without_one(fetch, source, tree, tmp_path):
+    mirror = str(tmp_path / "mirror")
+    projects.tarball(source, tmp_path / "mirror" / ARCHIVE)
+    assert fetch(mirror=mirror, nccl_tree=tree).commit is None
+    commit = projects.committed(source, "v2.28.3-1")
+    assert fetch(nccl=str(source), nccl_commit=commit).commit == commit
+    for options in ({"mirror": mirror}, {"nccl": str(source)}):
+        with pytest.raises(SourceError, match=f"has commit hash {commit}"):
+            fetch(**options, nccl_commit="a" * 40)
+
+
+def test_a_repository_on_this_machine_is_read_as_it_is_now_even_offline(fetch, source):
+    for name in ("first", "second"):
+        (source / name).touch()
+        commit = projects.committed(source)
+        assert fetch(nccl="main", nccl_repo=str(source), offline=True).commit == commit

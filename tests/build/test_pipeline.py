@@ -1,6 +1,8 @@
 """Whole builds through the command line, with real nvcc and make, of the small NCCL in tests/projects."""
 
 import json
+import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -97,3 +99,34 @@ def test_a_git_ref_gets_its_patches_once_fetched_and_then_builds_offline(cli, bu
     run = build(*fork, "--offline")
     assert build_record_of(Path(run.json["nccl"]["library"])).patches == (STALE_ERROR_PATCH,)
     assert tomli.loads(Path(run.json["lock_file"]).read_text())["nccl-commit"] == commit
+
+
+def test_a_tag_that_belies_its_source_is_found_out_before_compiling(cli, options, source, store_home):
+    projects.committed(source, "v2.28.7-1")
+    run = cli(*options, "--nccl", "2.28.7", "--nccl-repo", source)
+    assert (run.code, "says 2.28.3 and not 2.28.7" in run.stderr) == (4, True)
+    assert not list(store_home.glob("work/*/build"))
+
+
+def test_a_lock_file_names_only_a_fork_and_outlives_a_failed_run(cli, options, build, source, tmp_path):
+    projects.committed(projects.small_nccl(tmp_path / "mirror/NVIDIA/nccl"))
+    upstream = ("--nccl", "main", "--mirror", tmp_path / "mirror")
+    lock = Path(build(*upstream).json["lock_file"])
+    assert "nccl-repo" not in lock.read_text()
+    (tmp_path / "g++").write_text('#!/bin/sh\ncase "$*" in *main.cc*) exit 1;; esac\nexec g++ "$@"\n')
+    (tmp_path / "g++").chmod(0o755)
+    shutil.rmtree(lock.parents[2] / "builds")
+    assert cli(*options, *upstream, "--cxx", tmp_path / "g++").code == 3
+    assert lock.exists()
+
+
+def test_a_build_that_is_only_reused_is_not_pruned_and_nor_is_its_source(cli, options, build, source, store_home):
+    projects.committed(source)
+    fork = ("--nccl", "main", "--nccl-repo", source)
+    lock = Path(build(*fork).json["lock_file"])
+    for reuse in (("build", *options, *fork, "--until", "nccl"), ("env", *options, *fork)):
+        for stamp in store_home.glob("used/*"):
+            os.utime(stamp, (0, 0))
+        assert cli(*reuse).code == 0
+        removed = [Path(item["path"]).parent.name for item in cli("store", "prune", "--json").json["removed"]]
+        assert ("builds" in removed, "downloads" in removed, lock.exists()) == (False, False, True)

@@ -84,6 +84,10 @@ def test_pytorch_is_built_against_it_and_then_against_another(build, tmp_path, e
     run_path = read_dynamic(environment.site_packages / "torch/lib/libtorch_cuda.so").rpath
     assert run_path == ("$ORIGIN/../../nvidia/nccl/lib", "$ORIGIN/../../nvidia/cu13/lib", "$ORIGIN")
 
+    library = environment.site_packages / "nvidia/nccl/lib/libnccl.so.2"
+    library.write_bytes(b"overwritten")
+    assert statuses(build(*NCCL, *torch))["record"] == "pass"
+
     other = build("--nccl", "2.28.3", "--prebuilt", "--arch", "9.0", *torch, "--python", result["python"])
     assert (other["compiled_version"], other["loaded_version"]) == ("2.28.3", "2.28.3")
     logs = "".join(log.read_text() for log in Path(other["logs"]).glob("torch*.log"))
@@ -105,7 +109,11 @@ def test_a_configure_that_picks_another_nccl_stops_the_build(build, tmp_path):
 
 def test_a_static_editable_build(build, cli, tmp_path):
     checkout = projects.small_torch(tmp_path / "pytorch", "scikit-build-core")
-    python = build(*NCCL, "--torch", checkout, *WITHOUT_CUDNN, "--static", "--editable")["python"]
+    editable = (*NCCL, "--torch", checkout, *WITHOUT_CUDNN, "--static", "--editable")
+    build(*editable, "--until", "torch")
+    kept = build("store", "prune", "--older-than", "0", "--dry-run")["kept"]
+    assert [item for item in kept if "/work/torch-" in item["path"] and item["reason"].startswith("needed by")]
+    python = build(*editable)["python"]
     found = cli("which", "--python", python, "--json").json
     assert (found["linkage"], found["loaded_version"]) == ("static", "2.29.7")
     dynamic = read_dynamic(inspect_python(python).site_packages / "torch/lib/libtorch_cuda.so")

@@ -6,12 +6,14 @@ from packaging.version import Version
 
 from nccl_build.basics.errors import BuildError, CannotWorkError
 from nccl_build.basics.files import sha256_of
-from nccl_build.basics.records import install_record_of
+from nccl_build.basics.records import INSTALL_RECORD, InstallRecord, install_record_of
 from nccl_build.build.swap import check_swap_early, restore
 from nccl_build.build.swap.backup import BACKUP
 from nccl_build.build.wheels import NCCL_LIBRARY, unpack_wheel
 from nccl_build.machine.python import inspect_python
-from support import stand_ins
+from nccl_build.verify.pairing import check_identity
+from nccl_build.verify.which import which
+from support import proof, stand_ins
 from support.stand_ins import loaded_version, site_packages, snapshot
 from support.swapping import swap_to
 
@@ -164,3 +166,12 @@ def test_a_damaged_backup_is_refused_and_the_swap_stays(prefix, cli):
     run = cli("restore", "--python", prefix)
     assert (run.code, "damaged" in run.stderr) == (3, True)
     assert loaded_version(prefix) == 22907
+
+
+def test_a_swap_under_a_torch_of_our_own_only_warns_that_the_versions_differ(prefix):
+    built = InstallRecord(nccl=proof.build_record(site_packages(prefix) / NCCL_LIBRARY), torch_from_source=True)
+    proof.write_record(prefix / INSTALL_RECORD, built)
+    swap_to(prefix, "2.29.7")
+    assert check_identity(which(prefix), install_record_of(prefix)).status == "warn"
+    restore(prefix)
+    assert install_record_of(prefix) == built

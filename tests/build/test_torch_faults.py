@@ -1,23 +1,21 @@
-"""Faults during a source build of the small PyTorch. The kept store spares them a toolkit with CUDA's libraries."""
+"""Faults during a source build of the small PyTorch."""
 
 import shutil
-import uuid
+import subprocess
 
 import pytest
 
 from support import projects, real, stand_ins
 from support.building import TOOL
-from support.disks import ROOMY, assert_full_disk_was_named, small_disk
+from support.disks import ROOMY, assert_full_disk_was_named, small_disk, unshare
 
 pytestmark = pytest.mark.toolchain
 
 
 @pytest.fixture
-def pair(source, tmp_path, monkeypatch):
-    monkeypatch.setenv("NCCL_BUILD_HOME", str(real.CACHE / "store"))
-    torch = projects.small_torch(tmp_path / "torch", "scikit-build-core")
-    (torch / "NOT-IN-THE-STORE.md").write_text(uuid.uuid4().hex)
-    return ["--nccl", source, "--arch", "9.0", "--torch", torch, "--torch-env", "USE_CUDNN=0", "--cache", "none"]
+def pair(options, tmp_path):
+    torch = ("--torch", projects.small_torch(tmp_path / "torch", "scikit-build-core"), "--torch-env", "USE_CUDNN=0")
+    return [*options, *torch, "--cuda", real.cuda_toolkit_claiming_libraries()]
 
 
 def test_a_pair_that_did_not_fit_the_disk_is_installed_whole_the_next_time(pair, tmp_path):
@@ -49,3 +47,18 @@ def test_pytorch_resumes_with_fewer_jobs_after_a_compiler_is_killed(cli, pair, t
     (tmp_path / "gcc").symlink_to(shutil.which("gcc"))
     run = cli(*pair, "--cxx", tmp_path / "g++", "--jobs", "2", "--until", "torch")
     assert (run.code, "Resuming with --jobs 1" in run.stderr.partition("\ntorch: ")[2]) == (0, True), run.stderr
+
+
+def test_a_python_that_cannot_be_installed_into_is_found_out_before_compiling(cli, pair, tmp_path):
+    prefix = stand_ins.environment(tmp_path / "env")
+    stand_ins.site_packages(prefix).chmod(0o555)
+    command = [*unshare("--map-user=1000", "--map-group=1000"), *TOOL, *pair, "--python", prefix]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert (run.returncode, "Cannot write to" in run.stderr, "\nnccl: " in run.stderr) == (3, True, False), run.stderr
+
+
+def test_pytorch_alone_is_patched_under_nvidias_nccl(cli, pair, tmp_path):
+    (tmp_path / "diff").write_text("--- /dev/null\n+++ b/NOTE.md\n@@ -0,0 +1 @@\n+A note.\n")
+    prebuilt = ("--nccl", "2.28.3", "--prebuilt", "--torch-patch", tmp_path / "diff", "--until", "patch")
+    run = cli(*pair, *prebuilt, env={"PIP_FIND_LINKS": real.nccl_wheel("2.28.3").parent})
+    assert (run.code, "patch: Apply diff" in run.stderr) == (0, True), run.stderr

@@ -55,11 +55,11 @@ def plan(tmp_path):
         resources=Resources(cores=16, memory_bytes=64 * GIB, free_disk_bytes=100 * GIB),
         toolkits=(toolkit("13.0.88"),),
         compilers=(gcc(12),),
-        programs={"make": Path("/make")},
+        programs={"make": Path("/make"), "git": Path("/git")},
         arch_variables={},
     )
 
-    def make(machine=None, store="/store", diffs=(), locked=None, begun=(), **options):
+    def make(machine=None, store="/store", diffs=(), torch_diffs=(), locked=None, begun=(), **options):
         settings = Settings(**{"nccl": "2.29.7", "arch": "9.0", "torch": "none"} | options)
         layout = StoreLayout(Path(store))
         nccl = nccl_source(settings, layout)
@@ -72,7 +72,7 @@ def plan(tmp_path):
             nccl=nccl,
             torch=torch_facts(settings, nccl.version, None, layout),
             nccl_patches=tuple(Diff(Path("/my.patch"), content) for content in diffs),
-            torch_patches=(),
+            torch_patches=tuple(Diff(Path("/my.patch"), content) for content in torch_diffs),
         )
         return make_plan(settings, facts, locked or Locked())
 
@@ -231,6 +231,23 @@ def test_jobs_follow_memory_as_well_as_cores(plan):
     found = plan({"resources": Resources(16, 20 * GIB, 100 * GIB)}, torch="2.12.1")
     assert (found.nccl.jobs.count, found.torch.jobs.count, found.torch.hungry_jobs.count) == (16, 8, 4)
     assert "memory" in found.torch.jobs.reason
+
+
+def test_git_is_needed_for_a_diff_and_not_for_a_built_in_patch(plan):
+    assert plan({"programs": {"make": Path("/make")}}, nccl="2.28.3", patch=("clear-stale-cuda-error",)).nccl.patches
+    with pytest.raises(CannotWorkError, match="git is not on PATH"):
+        plan({"programs": {"make": Path("/make")}}, diffs=[b"one"])
+
+
+def test_everything_that_changes_pytorch_changes_its_key(plan):
+    changes = [{}, {"torch": "2.12.0"}, {"torch_env": {"USE_MPI": "1"}}, {"torch_diffs": [b"one"]}, {"arch": "8.0"}]
+    assert len({plan(**{"torch": "2.12.1"} | change).key for change in changes}) == len(changes)
+
+
+def test_a_dev_pytorch_is_lean_and_shortcuts_are_in_its_label(plan):
+    usual, quick = plan(torch="2.12.1").torch, plan(torch="2.12.1", profile="dev", funcs="SendRecv").torch
+    assert (usual.variables.get("USE_FLASH_ATTENTION"), quick.variables["USE_FLASH_ATTENTION"]) == (None, "0")
+    assert [torch.version.local.split(".")[3:-1] for torch in (usual, quick)] == [[], ["dev", "funcs"]]
 
 
 def test_features_that_will_be_off_are_listed(plan):

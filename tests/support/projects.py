@@ -10,6 +10,7 @@ from packaging.version import Version
 from nccl_build.catalog.cuda import cuda_catalog
 
 PROJECTS = Path(__file__).parent.parent / "projects"
+LIBRARY_HEADERS = ("cublas_v2.h", "cufft.h", "curand.h", "cusolverDn.h", "cusparse.h", "nvrtc.h")
 _ERAS = ("setuptools", "scikit-build-core")
 
 
@@ -47,7 +48,7 @@ def committed(folder, tag=None):
 
 def paper_toolkit(root, version="13.0.88", include="include", lib="lib64", highest_gcc=99, libraries=True):
     codes = ",".join(f"'sm_{code}'" for code in cuda_catalog().codes_of(Version(version)))
-    headers = ["cublas_v2.h", "cufft.h", "curand.h", "cusolverDn.h", "cusparse.h", "nvrtc.h"] * libraries
+    headers = LIBRARY_HEADERS * libraries
     files = {
         "bin/nvcc": f'#!/bin/sh\necho "release, V{version} {codes}"\n',
         f"{include}/crt/host_config.h": f"#error gcc versions later than {highest_gcc} are not supported",

@@ -12,6 +12,7 @@ from filelock import FileLock
 from nccl_build.build.fetch.conda import conda_create
 from nccl_build.build.progress import Progress
 from nccl_build.build.task import Task
+from support.projects import LIBRARY_HEADERS
 
 CACHE = Path(os.environ.get("NCCL_BUILD_TEST_CACHE") or platformdirs.user_cache_path("nccl-build-tests"))
 
@@ -62,6 +63,17 @@ def cuda_toolkit(release="13.0.3"):
     """The root of CUDA 13 from NVIDIA's wheels, as pip leaves it: no lib64 and no libcudart.so."""
     requirements = [f"cuda-toolkit[nvcc,cccl,cudart,crt,nvvm,culibos]=={release}", "nvidia-cuda-cuobjdump"]
     return cached(f"cuda-{release}", lambda to: pip("install", "--target", to, *requirements)) / "nvidia/cu13"
+
+
+def cuda_toolkit_claiming_libraries():
+    """With empty headers for the math libraries, which a PyTorch build asks for and the small PyTorch does not use."""
+
+    def make(folder):
+        shutil.copytree(cuda_toolkit(), folder / "cuda", copy_function=os.link)
+        for name in LIBRARY_HEADERS:
+            (folder / "cuda/include" / name).touch()
+
+    return cached("cuda-claiming-libraries", make) / "cuda"
 
 
 def cache_programs():

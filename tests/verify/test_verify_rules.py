@@ -12,7 +12,7 @@ from nccl_build.verify import site
 from nccl_build.verify.checks import Check
 from nccl_build.verify.junit import junit_xml
 from nccl_build.verify.nodes import Nodes
-from nccl_build.verify.provenance import checks_left_out
+from nccl_build.verify.provenance import check_completeness, checks_left_out
 from support import proof
 
 
@@ -99,3 +99,10 @@ def test_junit_is_well_formed_whatever_a_log_held(detail):
     suite = ElementTree.fromstring(junit_xml(checks))[0]
     assert [case[0].tag for case in suite] == ["system-out", "system-out", "failure", "skipped"]
     assert (suite.get("tests"), suite.get("failures"), suite.get("skipped")) == ("4", "1", "1")
+
+
+@pytest.mark.parametrize(
+    ("version", "warns"), [("2.12.1+nccl2.29.7.dev.0a1b", True), ("2.15.0.dev1+nccl2.29.7.0a", False)]
+)
+def test_a_dev_pytorch_on_nvidias_nccl_is_called_so(version, warns):
+    assert bool(check_completeness(None, version)) == warns

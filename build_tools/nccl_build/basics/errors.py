@@ -1,6 +1,7 @@
 """Every expected failure, with its exit code."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from enum import IntEnum
 
@@ -49,6 +50,22 @@ class BuildError(NcclBuildError):
     """A compile or an install failed."""
 
     exit_code = ExitCode.BUILD_FAILED
+
+
+@contextlib.contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """For the command line and the API, which can meet a full disk or an odd file name anywhere. It also decorates."""
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        nearby = error.object[max(0, error.start - 60) : error.end + 20]
+        raise InputError(
+            f"{nearby!r} has bytes that are not UTF-8.", "Rename that path, or retype that value."
+        ) from error
+    except OSError as error:
+        raise CannotWorkError(
+            str(error), "Check free space and permissions there. NCCL_BUILD_HOME moves the store."
+        ) from error
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

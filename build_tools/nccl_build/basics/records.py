@@ -43,6 +43,7 @@ class InstallRecord(msgspec.Struct, frozen=True, kw_only=True):
     nccl: BuildRecord
     torch_from_source: bool = False
     static: bool = False
+    swapped: bool = False
 
 
 def build_record_of(library: Path) -> BuildRecord | None:

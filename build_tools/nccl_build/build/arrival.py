@@ -66,7 +66,8 @@ def install_arrival(
     # pip's own settings may name other places to look, which cannot be reached from here.
     extras = ["--isolated", *([f"--find-links={arrival.wheelhouse}"] if arrival.wheelhouse else [])]
     extras += arrival.requirements
-    with store.busy(), progress.step("install", "Install"):
+    prefix = place if isinstance(place, Path) else place.prefix
+    with progress.step("install", "Install"), store.lock_environment(prefix, progress.waiting):
         environment = _venv(place, task) if isinstance(place, Path) else place
         if torches:
             wheels = torches[0].wheels

@@ -1,20 +1,21 @@
 """Puts a source-built PyTorch and its NCCL, or an official PyTorch, into an environment."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-from nccl_build.basics.errors import SourceError
-from nccl_build.basics.files import write_atomically
+from nccl_build.basics.errors import BuildError, CannotWorkError, SourceError
+from nccl_build.basics.files import sha256_of, write_atomically
 from nccl_build.basics.records import INSTALL_RECORD, InstallRecord
 from nccl_build.basics.serial import to_json
 from nccl_build.build.packages import forget_half_installed, make_venv, pip
 from nccl_build.build.store import Entry
 from nccl_build.build.swap import restore
 from nccl_build.build.task import Task
-from nccl_build.build.wheels import wheel_name
+from nccl_build.build.wheels import NCCL_LIBRARY, wheel_name
 from nccl_build.catalog.torch import torch_catalog
 from nccl_build.machine.python import PythonEnvironment, inspect_python
 from nccl_build.plan.model import Plan
@@ -28,6 +29,18 @@ def target_environment(plan: Plan, task: Task) -> PythonEnvironment:
         environment = inspect_python(make_venv(environment.executable, plan.environment, task))
     forget_half_installed(environment)
     return environment
+
+
+def check_installable(environment: PythonEnvironment, task: Task) -> None:
+    """Before hours of compiling. Only pip knows whether its settings let it change a system's Python."""
+    hint = "Give --python an environment of your own, or leave it out for a new venv."
+    if not os.access(next(filter(Path.exists, (environment.site_packages, environment.prefix))), os.W_OK):
+        raise CannotWorkError(f"Cannot write to {environment.site_packages}.", hint)
+    harmless = ["uninstall", "--yes", "nccl-build-no-such-package"]
+    try:
+        pip(f"Trying pip in {environment.prefix}", harmless, task, python=environment.executable)
+    except BuildError as error:
+        raise CannotWorkError(error.message, hint) from error
 
 
 def install_official_torch(torch: StockTorch, environment: PythonEnvironment, task: Task, *, offline: bool) -> None:
@@ -75,6 +88,10 @@ def install_pair(
             task,
             python=python,
         )
+    library = environment.site_packages / NCCL_LIBRARY
+    intact = library.is_file() and sha256_of(library) == nccl.record.library_sha256
+    if not (static or intact) and _is_installed(nccl.wheels[0], environment):
+        pip("Mending NCCL", ["install", "--force-reinstall", *nccl.wheels], task, python=python, offline=offline)
     if pip_arguments or not all(_is_installed(wheel, environment) for wheel in wheels):
         pip(
             "Installing the wheels",

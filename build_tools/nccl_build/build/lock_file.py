@@ -37,11 +37,13 @@ def lock_file(plan: Plan, wheels: Sequence[Path], installed_torch: str | None) -
         },
     )
     if isinstance(torch, TorchBuild):
-        torch_settings = _pinned(torch.source)
+        torch_settings = _pinned(torch.source, given.torch_repo)
     else:
         modes = {"installed": "installed", "wheel": f"wheel:{installed_torch or torch.version}"} if torch else {}
         torch_settings = {"torch": modes[torch.mode] if torch else "none"}
-    nccl_settings = {"nccl": str(plan.nccl.source.version)} if given.prebuilt else _pinned(plan.nccl.source)
+    nccl_settings = (
+        {"nccl": str(plan.nccl.source.version)} if given.prebuilt else _pinned(plan.nccl.source, given.nccl_repo)
+    )
     locked = Locked(
         toolchain=plan.toolchain.fingerprint if plan.toolchain else {},
         patches={patch_locator(patch): patch_hash(patch) for patch in (*plan.nccl.patches, *torch_patches)},
@@ -57,10 +59,10 @@ def lock_file(plan: Plan, wheels: Sequence[Path], installed_torch: str | None) -
     return _HEADER + msgspec.toml.encode(table)
 
 
-def _pinned(source: Source) -> dict[str, str]:
+def _pinned(source: Source, fork: str | None) -> dict[str, str]:
     name = source.project
     table = {name: source.ref or source.location, f"{name}-tree": source.tree}
-    if source.kind == "git":
+    if source.kind == "git" and fork:
         table[f"{name}-repo"] = without_credentials(source.location)
     if source.commit and FULL_HASH.fullmatch(source.commit):
         table[f"{name}-commit"] = source.commit

@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 
 from nccl_build.basics.errors import BuildError, InputError
-from nccl_build.basics.files import remove, short_digest, user_path, write_atomically, writing_in
+from nccl_build.basics.files import remove, user_path, write_atomically, writing_in
 from nccl_build.build.fetch.source import fetch_source
 from nccl_build.build.fetch.toolkit import install_toolkit
-from nccl_build.build.install import install_official_torch, install_pair, target_environment
+from nccl_build.build.install import check_installable, install_official_torch, install_pair, target_environment
 from nccl_build.build.lock_file import LOCK_FILE, lock_file
 from nccl_build.build.nccl.compile import NcclMake
 from nccl_build.build.nccl.entry import fetch_prebuilt, store_nccl, store_prebuilt
@@ -71,9 +71,10 @@ class _Steps:
 
     def run(self) -> BuildResult:
         self.space.hold(f"run-{self.plan.key}")
-        self.store.layout.note_use(self.logs.name)
-        remove(self.logs)
-        self.logs.mkdir(parents=True)
+        self.store.note_reuse(self.plan)
+        self.logs.mkdir(parents=True, exist_ok=True)
+        for log in self.logs.glob("*.log"):  # The lock file stays: users are told to pass it to `env`.
+            log.unlink()
         # A fetch can add steps: a git ref shows its version, and so its patches, only then.
         while step := next((step for step in self.plan.steps if step.name not in self.seconds), None):
             started = time.monotonic()
@@ -113,11 +114,13 @@ class _Steps:
         if isinstance(self.plan.torch, StockTorch):
             self._fetch_stock_torch(self.plan.torch, task)
         elif self.plan.torch and not self.space.entry(self.plan.torch):
-            self._fetch_torch_tools(self.plan.torch, task)
+            self.space.hold(self.plan.torch.work.name)
+            if not self.space.entry(self.plan.torch):  # Whoever held the work folder may have made it.
+                self._fetch_torch_tools(self.plan.torch, task)
 
     def patch(self, task: Task) -> None:
-        for part in self.space.parts:
-            if not self.space.entry(part):
+        for part in self.plan.parts:
+            if part.patches and not self.space.entry(part):
                 self.space.patched(part)
 
     def nccl(self, task: Task) -> None:
@@ -157,8 +160,6 @@ class _Steps:
         arguments = [f"--find-links={tools.wheelhouse(torch)}"] if tools.wheelhouse(torch).is_dir() else []
         if settings.editable:  # Naming torch makes pip install what the editable one requires.
             arguments += ["torch", *self.torch_requirements]
-            assert self.plan.toolkit
-            self.store.note_user(environment.prefix, [torch.work, self.space.cuda(), self.plan.toolkit.root])
         wheels = entry.wheels if entry else []
         install_pair(
             environment,
@@ -203,30 +204,41 @@ class _Steps:
         check_swap_early(environment, nccl.source.version, nccl.cuda_major)  # The swap repeats its warnings.
 
     def _fetch_torch_tools(self, torch: TorchBuild, task: Task) -> None:
-        self.space.hold(torch.work.name)
+        settings = self.plan.settings
+        if settings.editable:  # pip installs it as it compiles, and it links into the store.
+            assert self.plan.toolkit
+            self.store.note_user(
+                self._environment(task).prefix, [torch.work, self.space.cuda(), self.plan.toolkit.root]
+            )
+        elif settings.python and any(step.name == "install" for step in self.plan.steps):
+            check_installable(self.plan.facts.python, task)
         environment = tools.install_build_tools(self.plan, torch, task)
         self.torch_make = TorchMake(self.plan, torch, self.space.cuda(), environment)
         self.torch_requirements = [
             *tools.cudnn_requirement(self.plan, torch, environment),
             *tools.fetch_triton(self.plan, torch, environment, task),
         ]
-        if self.plan.settings.until == "fetch":
+        if settings.until == "fetch":
             tools.fetch_runtime_wheels(self.plan, torch, environment, task)
 
     def _environment(self, task: Task) -> PythonEnvironment:
         if not self.environment:
-            prefix, named = self.plan.environment, self.plan.settings.python
+            prefix = self.plan.environment
             assert prefix
-            self.space.hold(f"environment-{short_digest(str(prefix))}" if named else prefix.name)
+            self.space.enter_context(self.store.lock_environment(prefix, self.progress.waiting))
+            if not self.plan.settings.python:
+                self.store.layout.note_use(prefix.name)
             self.environment = target_environment(self.plan, task)
         return self.environment
 
     def _result(self) -> BuildResult:
         plan, report = self.plan, self.report
-        entries = [entry for part in self.space.parts if (entry := self.space.entry(part))]
+        entries = [entry for part in self.plan.parts if (entry := self.space.entry(part))]
         wheels = [self.swapped_wheel] if self.swapped_wheel else [wheel for entry in entries for wheel in entry.wheels]
         torch = self.environment.distribution("torch") if self.environment else None
-        write_atomically(self.logs / LOCK_FILE, lock_file(plan, wheels, torch.version if torch else None))
+        lock = self.store.layout.logs / plan.key / LOCK_FILE  # A fetch may have changed the key.
+        self.store.note_reuse(plan)
+        write_atomically(lock, lock_file(plan, wheels, torch.version if torch else None))
         nccl = self.space.entry(plan.nccl)
         result = BuildResult(
             status="stopped",
@@ -236,7 +248,7 @@ class _Steps:
             entries=tuple(entry.manifest.key for entry in entries),
             wheels=tuple(wheels),
             python=self.environment.executable if self.environment else None,
-            lock_file=self.logs / LOCK_FILE,
+            lock_file=lock,
             logs=self.logs,
             warnings=tuple(dict.fromkeys([*plan.warnings, *self.progress.warnings])),
             seconds=self.seconds,

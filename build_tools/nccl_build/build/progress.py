@@ -18,6 +18,9 @@ class Progress:
     def note(self, text: str) -> None:
         pass
 
+    def waiting(self) -> None:
+        self.note("Waiting for another nccl-build at the same work.")
+
     def warn(self, text: str) -> None:
         """Warnings are kept for the build's result."""
         self.warnings.append(text)

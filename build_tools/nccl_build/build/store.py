@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-from filelock import FileLock, Timeout
 
 from nccl_build.basics.errors import CannotWorkError, InputError, did_you_mean
 from nccl_build.basics.files import sha256_of, short_digest, staged, write_atomically
 from nccl_build.basics.layout import StoreLayout
+from nccl_build.basics.locks import locked
 from nccl_build.basics.records import BUILD_RECORD, BuildRecord, read_record
 from nccl_build.basics.serial import from_json, to_json
+from nccl_build.plan.model import Plan
 
 MANIFEST = "entry.json"
 
@@ -85,22 +86,6 @@ def _content_of(path: Path) -> str | None:
     return sha256_of(path) if path.is_file() else None
 
 
-@contextlib.contextmanager
-def locked(lock_file: Path, on_wait: Callable[[], None]) -> Iterator[None]:
-    """`on_wait` is called first if another process has the lock."""
-    lock_file.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(lock_file)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        on_wait()
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 class Store:
     def __init__(self, layout: StoreLayout) -> None:
         self.layout = layout
@@ -153,6 +138,10 @@ class Store:
             self.layout.note_use(name)
             yield
 
+    def lock_environment(self, prefix: Path, on_wait: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        """Hold a Python environment, in the store or not, for installing."""
+        return self.lock(f"environment-{short_digest(str(prefix.resolve()))}", on_wait)
+
     def busy(self) -> contextlib.AbstractContextManager[None]:
         """Keep `store prune` away for the length of the block. Any number of processes may do so at once."""
         return self._whole_store(fcntl.LOCK_SH)
@@ -172,6 +161,14 @@ class Store:
                     f"Another nccl-build is at work in {self.layout.root}.", "Try again when it has finished."
                 ) from None
             yield
+
+    def note_reuse(self, plan: Plan) -> None:
+        """Keep from pruning what it takes to find these builds again. Some keys come from a source's receipt."""
+        with contextlib.suppress(OSError):  # A shared store may be read-only.
+            for name in (plan.key, *(part.key for part in plan.parts)):
+                self.layout.note_use(name)
+            for source in (part.source for part in plan.parts if part.source.kind != "folder"):
+                self.layout.note_use(source.folder.parent.name)
 
     def note_user(self, path: Path, folders: Iterable[Path]) -> None:
         """Keep `folders`, and those noted for it before, from being pruned for as long as `path` exists."""

@@ -36,12 +36,8 @@ class Workspace(contextlib.ExitStack):
             if warning not in before.warnings:
                 self.progress.warn(warning)
 
-    @property
-    def parts(self) -> list[Part]:
-        return [self.plan.nccl, *([self.plan.torch] if isinstance(self.plan.torch, TorchBuild) else [])]
-
     def needs_compiler(self) -> bool:
-        return not all(map(self.entry, self.parts[1:] if self.plan.settings.prebuilt else self.parts))
+        return not all(map(self.entry, self.plan.parts[1:] if self.plan.settings.prebuilt else self.plan.parts))
 
     def entry(self, part: Part) -> Entry | None:
         """The finished build, if the store has it whole."""
@@ -80,7 +76,7 @@ class Workspace(contextlib.ExitStack):
         return self.enter_context(scratch_in(self.store.layout.work))
 
     def lock(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return self.store.lock(name, lambda: self.progress.note("Waiting for another nccl-build at the same work."))
+        return self.store.lock(name, self.progress.waiting)
 
     def hold(self, name: str) -> None:
         self.enter_context(self.lock(name))

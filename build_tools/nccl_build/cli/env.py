@@ -4,6 +4,7 @@ import click
 
 from nccl_build import api
 from nccl_build.basics.errors import ExitCode
+from nccl_build.build.store import Store
 from nccl_build.cli.options import build_options
 from nccl_build.cli.output import err, print_json
 from nccl_build.plan.exports import SEARCH_PATHS, exports
@@ -15,7 +16,9 @@ def command(as_json: bool, **options: object) -> ExitCode:
     """Print shell exports for the build that these options describe: eval "$(nccl-build env ...)"."""
     plan = api.plan(**options)
     built = plan.nccl_prefix.is_dir()
-    if not built:
+    if built:
+        Store(plan.facts.store).note_reuse(plan)
+    else:
         err.print("warning: this NCCL is not built yet. Run nccl-build with the same options first.")
     if as_json:
         print_json({"env": exports(plan), "built": built})

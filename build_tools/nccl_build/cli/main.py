@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from nccl_build.basics.errors import CannotWorkError, ExitCode, InputError, NcclBuildError
+from nccl_build.basics.errors import ExitCode, InputError, NcclBuildError, explaining_os_errors
 
 _COMMANDS = {
     "build": "Build NCCL and PyTorch, install them and check the result (the default).",
@@ -67,7 +67,8 @@ def main() -> None:
         if signal.getsignal(signum) == signal.SIG_DFL:  # Under nohup a hang-up stays ignored.
             signal.signal(signum, signal.default_int_handler)
     try:
-        sys.exit(cli.main(prog_name="nccl-build", standalone_mode=False))
+        with explaining_os_errors():
+            sys.exit(cli.main(prog_name="nccl-build", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(ExitCode.BAD_INPUT)
@@ -78,13 +79,6 @@ def main() -> None:
         failure = _Interrupted("Interrupted.", "Run the same command again to resume.")
     except NcclBuildError as error:
         failure = error
-    except UnicodeEncodeError as error:
-        nearby = error.object[max(0, error.start - 60) : error.end + 20]
-        failure = InputError(f"{nearby!r} has bytes that are not UTF-8.", "Rename that path, or retype that value.")
-    except OSError as error:
-        failure = CannotWorkError(
-            str(error), "Check free space and permissions there. NCCL_BUILD_HOME moves the store."
-        )
     from nccl_build.cli.output import print_error
 
     print_error(failure, as_json="--json" in sys.argv)

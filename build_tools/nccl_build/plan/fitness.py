@@ -7,7 +7,7 @@ from nccl_build.basics.versions import series
 from nccl_build.catalog.releases import nccl_catalog
 from nccl_build.machine.gpus import GpuSurvey
 from nccl_build.machine.resources import GIB
-from nccl_build.plan.facts import Facts
+from nccl_build.plan.facts import Diff, Facts
 from nccl_build.plan.findings import Findings
 from nccl_build.plan.settings import Settings
 from nccl_build.plan.toolchain import Toolchain, unfit_for_make
@@ -81,7 +81,8 @@ def check_machine(settings: Settings, facts: Facts, findings: Findings) -> None:
         findings.refuse(
             f"make cannot take {unfit!r} in the store's path {store}.", "Set NCCL_BUILD_HOME to a plain path."
         )
-    needed = {"make": not settings.prebuilt, "git": bool(settings.patch or settings.torch_patch)}
+    diffs = [patch for patch in (*facts.nccl_patches, *facts.torch_patches) if isinstance(patch, Diff)]
+    needed = {"make": not settings.prebuilt, "git": bool(diffs)}
     for program in (*filter(needed.get, needed), *{settings.cache} - {"auto", "none"}):
         if program not in machine.programs:
             findings.refuse(f"{program} is not on PATH.", f"Install {program}.")

@@ -81,6 +81,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return self.torch.key if self.torch else self.nccl.key
 
     @property
+    def parts(self) -> list[NcclBuild | TorchBuild]:
+        """What gets a store entry, NCCL first."""
+        return [self.nccl, *([self.torch] if isinstance(self.torch, TorchBuild) else [])]
+
+    @property
     def env(self) -> dict[str, str]:
         return {
             "TORCH_CUDA_ARCH_LIST": torch_arch_list(self.targets),

@@ -1,6 +1,7 @@
 """Settles what `--nccl` and `--torch` name, without downloading it."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from nccl_build.basics.archives import peek
 from nccl_build.basics.errors import InputError, SourceError
-from nccl_build.basics.files import sha256_of, short_digest, user_path
+from nccl_build.basics.files import sha256_of, short_digest, text_of, user_path
 from nccl_build.basics.git import FULL_HASH, head_commit, is_ref, remote_commit
 from nccl_build.basics.layout import StoreLayout
 from nccl_build.basics.records import read_record
@@ -65,7 +66,9 @@ class Receipt(msgspec.Struct, frozen=True):
     format: Literal[1] = 1
 
     def mismatch(self, source: Source) -> tuple[str, str, str] | None:
-        """The kind of hash, the one found and the one pinned. An archive has no commit to differ."""
+        """The kind of hash, the one found and the one pinned. An archive has no commit, and needs a tree hash."""
+        if source.commit and not (self.commit or source.tree):
+            return "commit", "unknown", source.commit
         pairs = (("tree", self.tree, source.tree), ("commit", self.commit, source.commit))
         return next(((kind, found, pin) for kind, found, pin in pairs if found and pin and found != pin), None)
 
@@ -83,7 +86,7 @@ def nccl_source(settings: Settings, store: StoreLayout) -> Source:
     release = catalog.release(version) if tag.endswith("-1") else None
     if settings.nccl_repo:
         return resolver.ref(tag, repository, version)
-    if release and not (resolver.commit or resolver.tree):
+    if release and not resolver.tree and resolver.commit in (None, release.commit):
         resolver.commit, resolver.tree = release.commit, release.tree
     return resolver.release(tag, repository, version, release)
 
@@ -124,6 +127,16 @@ def check_unchanged(source: Source) -> None:
     """For after a folder has been copied: its key and its lock file are those of the moment of planning."""
     if source.kind == "folder" and tree_hash(source.folder, checkout_files(source.folder)) != source.tree:
         raise SourceError(f"{source} has changed since this build began.", "Run the same command again.")
+
+
+def check_version(source: Source, patched: Mapping[str, Path]) -> None:
+    """A fork's tag, or a patch, can disagree with the version that the library would have."""
+    name = _VERSION_FILE[source.project]
+    if (found := _version_in(text_of(patched[name]) if name in patched else None, source)) != source.version:
+        raise SourceError(
+            f"{name} of {source}, with its patches, says {found} and not {source.version}.",
+            f"Give --{source.project} a branch, a commit or a folder whose {name} no patch changes.",
+        )
 
 
 def last_resolution(store: StoreLayout, repository: str, ref: str) -> Path:
@@ -177,7 +190,7 @@ class _Resolver:
     def _commit_of(self, ref: str, repository: str) -> str:
         if FULL_HASH.fullmatch(ref):
             return ref
-        if not self.settings.offline:
+        if not self.settings.offline or Path(repository).is_dir():
             return remote_commit(repository, ref, self.settings.mirror)
         if (note := last_resolution(self.store, repository, ref)).is_file():
             return note.read_text()
@@ -186,13 +199,14 @@ class _Resolver:
     def _folder(self, folder: Path) -> Source:
         source = Source(project=self.project, kind="folder", location=str(folder), known_by="tree", folder=folder)
         source = as_fetched(source)
-        tree = tree_hash(folder, checkout_files(folder))
-        if self.tree and self.tree != tree:
+        found = {"tree": tree_hash(folder, checkout_files(folder)), "commit": head_commit(folder)}
+        kind, pin = ("tree", self.tree) if self.tree else ("commit", self.commit)  # The tree says more.
+        if pin and pin != found[kind]:
             raise SourceError(
-                f"{folder} has tree hash {tree}, not the pinned {self.tree}.",
-                f"Undo the changes, or drop the {self.project}-tree pin to build it as it is.",
+                f"{folder} has {kind} hash {found[kind] or 'unknown'}, not the pinned {pin}.",
+                f"Undo the changes, or drop the {self.project}-{kind} pin to build it as it is.",
             )
-        return msgspec.structs.replace(source, tree=tree, commit=head_commit(folder))
+        return msgspec.structs.replace(source, **found)
 
     def _archive(self, archive: Path) -> Source:
         version_file = peek(archive, _VERSION_FILE[self.project])

@@ -49,7 +49,8 @@ def plan_torch(
         [source.identity, patch_hashes(facts.torch_patches), variables, nccl.key, facts.python.abi, *mode],
         [toolchain.fingerprint, host.cpu, host.glibc],
     )
-    label = f"nccl{nccl.source.version or ''}{'.dev' if settings.profile == 'dev' else ''}.{digest}"
+    marks = {"dev": settings.profile == "dev", "funcs": settings.funcs}
+    label = ".".join([f"nccl{nccl.source.version or ''}", *filter(marks.get, marks), digest])
     jobs = size_jobs(settings.jobs, facts.machine.resources, _GIB_A_JOB)
     hungry_jobs = size_jobs(None, facts.machine.resources, _GIB_A_HUNGRY_JOB)
     return TorchBuild(

@@ -14,6 +14,7 @@ from packaging.version import Version
 from nccl_build.basics.errors import CannotWorkError
 from nccl_build.basics.files import staged
 from nccl_build.basics.layout import StoreLayout
+from nccl_build.basics.locks import locked
 from nccl_build.basics.process import capture
 from nccl_build.basics.targets import Target
 from nccl_build.binary.device_code import DeviceCode, Image
@@ -46,17 +47,23 @@ def find_cuobjdump(*, offline: bool = False, for_cuda: Version | None = None) ->
 
 
 def _choose(offline: bool, for_cuda: Version | None) -> Path:
-    version, newest = max(_installed(), default=(None, None))
-    if newest and version and (offline or version >= (for_cuda or _READS_EVERY_FORMAT)):
-        return newest
-    if offline:
-        raise _unavailable("none is installed, and --offline forbids fetching it")
+    wanted = for_cuda or _READS_EVERY_FORMAT
+    if program := _newest(at_least=wanted):
+        return program
     try:
-        return _install()
+        if offline:
+            raise _unavailable("none is installed, and --offline forbids fetching it")
+        with locked(StoreLayout.default().locks / f"{_STORE_FOLDER}.lock"):
+            return _newest(at_least=wanted) or _install()
     except CannotWorkError:
-        if newest:
-            return newest
+        if program := _newest(at_least=Version("0")):
+            return program
         raise
+
+
+def _newest(at_least: Version) -> Path | None:
+    version, program = max(_installed(), default=(at_least, None))
+    return program if version >= at_least else None
 
 
 def disagreement(cuobjdump: Path, path: Path, code: DeviceCode) -> str | None:

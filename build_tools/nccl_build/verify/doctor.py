@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from nccl_build.basics.errors import CannotWorkError, InputError
+from nccl_build.basics.errors import CannotWorkError, InputError, explaining_os_errors
 from nccl_build.basics.layout import StoreLayout
 from nccl_build.basics.secrets import redact
 from nccl_build.machine.compilers import Compiler
@@ -48,6 +48,7 @@ class DoctorReport(msgspec.Struct, frozen=True, kw_only=True):
     recommendation: Recommendation
 
 
+@explaining_os_errors()
 def doctor(python: str | Path | None = None) -> DoctorReport:
     """Describe this machine and the NCCL of an environment, and recommend a command.
 

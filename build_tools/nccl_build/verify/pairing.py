@@ -28,7 +28,7 @@ def check_identity(found: WhichReport, record: InstallRecord | None) -> Check:
         f"torch.cuda.nccl.version() is {compiled or 'unknown'}; "
         f"{verb} {loaded} ({found.linkage}) from {found.loaded_path}"
     )
-    if compiled and compiled != loaded and record and record.torch_from_source:
+    if compiled and compiled != loaded and record and record.torch_from_source and not record.swapped:
         return Check("identity", "fail", detail, f"After a source build the two must be equal. {_SEE_WHICH}")
     cuda = found.loaded.cuda
     if cuda and found.torch_cuda and cuda.major != found.torch_cuda.major:

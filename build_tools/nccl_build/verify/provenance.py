@@ -53,11 +53,13 @@ def check_build_record(sha256: str, record: BuildRecord | None) -> Check:
     return Check("record", "pass", f"the very library of build {record.key}{patches}")
 
 
-def check_completeness(record: BuildRecord | None) -> list[Check]:
+def check_completeness(record: BuildRecord | None, torch_version: str = "") -> list[Check]:
     """Nothing for an ordinary build."""
     shortcuts = []
     if record and record.profile == "dev":
         shortcuts.append("a dev build, whose kernels are not optimised")
+    elif re.search(r"\+nccl[\d.]*dev\b", torch_version):  # On NVIDIA's NCCL.
+        shortcuts.append("a dev build of PyTorch, which lacks many features")
     if record and record.funcs:
         shortcuts.append(f"a partial build (--funcs {record.funcs!r}), whose other collectives silently do nothing")
     advice = "Do not train with it. Build without --profile dev and --funcs for that."

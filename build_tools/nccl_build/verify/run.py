@@ -6,7 +6,7 @@ from typing import Literal
 
 from packaging.version import Version
 
-from nccl_build.basics.errors import InputError
+from nccl_build.basics.errors import InputError, explaining_os_errors
 from nccl_build.basics.files import sha256_of, user_path
 from nccl_build.basics.layout import StoreLayout
 from nccl_build.basics.records import BuildRecord, build_record_of, install_record_of
@@ -33,6 +33,7 @@ _DECLINED = site.GpuChoice(obstacle="--no-gpu was given")
 _REHEARSAL_RANKS = 2
 
 
+@explaining_os_errors()
 def verify(
     python: str | Path,
     arch: Arch = None,
@@ -83,7 +84,7 @@ def verify(
         pairing.check_copies(found),
         pairing.check_requirements(environment, found.loaded_version),
         record_check,
-        *provenance.check_completeness(record),
+        *provenance.check_completeness(record, found.torch_version),
         *([] if static else [kernels.check("nccl-kernels", found.loaded_path, cross_check=True)]),
         kernels.check("torch-kernels", found.torch_library, cross_check=static or from_source),
         *_host_checks(survey, gpus, [found.torch_cuda, loaded.cuda if loaded else None]),
@@ -106,6 +107,7 @@ def verify(
     return _report(checks, workout, targets, found.compiled_version, found.loaded_version, found.loaded_path)
 
 
+@explaining_os_errors()
 def verify_library(
     prefix: str | Path,
     arch: Arch = None,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from nccl_build.basics.errors import InputError
+from nccl_build.basics.errors import InputError, explaining_os_errors
 from nccl_build.basics.files import sha256_of
 from nccl_build.basics.records import STALE_ERROR_PATCH, BuildRecord, build_record_of
 from nccl_build.basics.target_spelling import parse_targets
@@ -29,6 +29,7 @@ from nccl_build.verify.scan_report import (
 from nccl_build.verify.scan_verdict import is_nccl_library, judge_file, stale_error_can_escape
 
 
+@explaining_os_errors()
 def scan(
     paths: str | Path | Iterable[str | Path],
     arch: str | Sequence[Target] | None = None,

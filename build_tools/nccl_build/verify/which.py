@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 from packaging.version import Version
 
-from nccl_build.basics.errors import InputError
+from nccl_build.basics.errors import InputError, explaining_os_errors
 from nccl_build.basics.files import sha256_of
 from nccl_build.basics.versions import nccl_version_from_code
 from nccl_build.binary.nccl import identify_nccl
@@ -55,6 +55,7 @@ class WhichReport(msgspec.Struct, frozen=True, kw_only=True):
         return self.copies[0] if self.loaded_path else None
 
 
+@explaining_os_errors()
 def which(python: str | Path) -> WhichReport:
     """Report the NCCL behind the PyTorch of `python`: an interpreter, or an environment's folder.
 

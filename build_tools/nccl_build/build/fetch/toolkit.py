@@ -13,6 +13,7 @@ from nccl_build.build.packages import pip
 from nccl_build.build.store import Store
 from nccl_build.build.task import Task
 from nccl_build.catalog.cuda import InstallableToolkit, cuda_catalog
+from nccl_build.machine.toolkits import toolkit_at
 
 # The functions that glibc has come to declare as noexcept, which CUDA's older headers then contradict.
 _NOEXCEPT_SINCE_GLIBC = {"2.41": "(?:sin|cos)pif?", "2.42": "rsqrtf?"}
@@ -29,8 +30,10 @@ def install_toolkit(
 ) -> None:
     folder = store.layout.toolkits / f"cuda-{series(toolkit.version)}{'-with-libraries' if libraries else ''}"
     with store.lock(folder.name):
-        if folder.exists():
+        if (present := toolkit_at(folder)) and not (libraries and present.missing_for_torch):
             return
+        if folder.exists():
+            task.progress.warn(f"The store's {folder.name} is damaged, and will be installed again.")
         if offline:
             raise SourceError(
                 f"CUDA {series(toolkit.version)} is not in the store, and --offline forbids fetching it.",

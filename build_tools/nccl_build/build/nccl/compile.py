@@ -16,7 +16,7 @@ from nccl_build.build.working_copy import WorkingCopy
 from nccl_build.plan.keys import digest_of
 from nccl_build.plan.model import Plan
 from nccl_build.plan.nccl import FLAG_VARIABLES
-from nccl_build.plan.sources import check_unchanged
+from nccl_build.plan.sources import check_unchanged, check_version
 
 FP8_VARIABLE = "NVCC_GENCODE_LDMC_FP8"
 _GENERATED_OBJECTS = "LIB_OBJS_GEN"
@@ -56,6 +56,7 @@ class NcclMake:
 
     def build(self, files: Mapping[str, Path]) -> None:
         assert self._plan.toolchain
+        check_version(self._plan.nccl.source, files)
         headers = sorted(name for name in files if name.endswith(HEADER_SUFFIXES))
         self._env |= cache_key_variables(digest_of(self._plan.toolchain.fingerprint, headers))
         with reusable_objects(self.output, WorkingCopy(self.source, files)):

@@ -3,6 +3,7 @@
 import platform
 import shutil
 from pathlib import Path
+from zipfile import is_zipfile
 
 from packaging.version import Version
 
@@ -83,11 +84,11 @@ def store_nccl(plan: Plan, built: Path, licence: Path, store: Store) -> None:
 
 
 def fetch_prebuilt(plan: Plan, store: Store, task: Task) -> Path:
-    """NVIDIA's wheel, downloaded unless it is in the store."""
+    """NVIDIA's wheel, downloaded unless the store has it, uncut."""
     name, version = f"nvidia-nccl-cu{plan.nccl.cuda_major}", plan.nccl.source.version
     folder = store.layout.downloads / f"{name}-{version}-{platform.machine()}"
     with store.lock(folder.name):
-        if not folder.exists():
+        if not any(map(is_zipfile, folder.glob("*.whl"))):
             with staged(folder) as draft:
                 arguments = [
                     "download",

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from nccl_build.basics.errors import CannotWorkError
+from nccl_build.basics.errors import CannotWorkError, explaining_os_errors
 from nccl_build.basics.files import sha256_of
 from nccl_build.basics.records import INSTALL_RECORD, InstallRecord, install_record_of, read_record
 from nccl_build.build.progress import Progress
@@ -45,6 +45,7 @@ class Restoration(msgspec.Struct, frozen=True):
     libraries: dict[str, str] = {}
 
 
+@explaining_os_errors()
 def restore(python: str | Path, progress: Progress | None = None) -> Restoration:
     """Undo a swap: bring back, byte for byte, the NCCL that this environment had before.
 

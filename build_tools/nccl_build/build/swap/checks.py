@@ -38,10 +38,11 @@ class Site:
 
 def check_swap_early(environment: PythonEnvironment, version: Version, cuda_major: int) -> list[str]:
     """Judge a swap to an NCCL that is not built yet. Returns warnings, or raises CannotWorkError."""
-    site = examine(environment, version, Progress())
+    progress = Progress()
+    site = examine(environment, version, progress)
     needed = {name: first_release_with(name) for name in site.torch.needed_symbols}
     _check_pair(site, version, cuda_major, [name for name, since in needed.items() if since and since > version])
-    return device_api_warnings(site.torch, version)
+    return [*progress.warnings, *device_api_warnings(site.torch, version)]
 
 
 def examine(environment: PythonEnvironment, version: Version, progress: Progress) -> Site:

@@ -99,7 +99,7 @@ def _prepare(site: Site, wheel: Path, record: BuildRecord, earlier: SwapRecord |
     """Lay out the new files, and list the moves. The backup stays that of the first swap."""
     prefix, incoming = site.prefix, site.prefix / INCOMING
     before = install_record_of(prefix)
-    installed = InstallRecord(nccl=record, torch_from_source=bool(before and before.torch_from_source))
+    installed = InstallRecord(nccl=record, torch_from_source=bool(before and before.torch_from_source), swapped=True)
     dist_info = _lay_out(site, wheel, installed)
     new_files = files_under(incoming)
     stale = files_of(prefix, earlier) if earlier else set()

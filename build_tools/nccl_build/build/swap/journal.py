@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nccl_build.basics.files import remove, write_atomically, writing_in
+from nccl_build.basics.locks import locked
 from nccl_build.basics.records import INSTALL_RECORD, read_record
 from nccl_build.basics.serial import to_json
 from nccl_build.build.progress import Progress
-from nccl_build.build.store import locked
 
 STATE = Path(INSTALL_RECORD).parent
 _PENDING = STATE / "pending"
@@ -45,7 +45,7 @@ def exclusive(prefix: Path, progress: Progress) -> Iterator[None]:
     waiting = f"Waiting for another nccl-build that is changing {prefix}."
     with writing_in(prefix), locked(prefix / STATE / "lock", lambda: progress.note(waiting)):
         if _roll_back(prefix):
-            progress.note(f"Rolled back an interrupted change to {prefix}.")
+            progress.warn(f"Rolled back an interrupted change to {prefix}.")
         try:
             yield
         finally:

@@ -9,11 +9,12 @@ from pathlib import Path
 from nccl_build.basics.errors import CannotWorkError
 from nccl_build.basics.files import remove, write_atomically
 from nccl_build.basics.process import Command
-from nccl_build.build.compiler_environment import clean_environment
+from nccl_build.build.compiler_environment import cache_key_variables, clean_environment
 from nccl_build.build.packages import pip_command
 from nccl_build.build.store import Entry
 from nccl_build.build.task import Task
 from nccl_build.build.torch.configuration import Configuration
+from nccl_build.build.torch.objects import drop_stale_objects, unseen_inputs
 from nccl_build.build.torch.prefixes import NCCL_FIRST, lay_out_extras, lay_out_nccl
 from nccl_build.build.working_copy import WorkingCopy
 from nccl_build.machine.python import PythonEnvironment
@@ -45,6 +46,7 @@ class TorchMake:
         self._nccl = torch.work / "nccl"
         self._extras = torch.work / "extras"
         self._dist = torch.work / "dist"
+        self._cache_key: dict[str, str] = {}
 
     def configure(self, files: Mapping[str, Path], nccl: Entry, task: Task) -> None:
         assert self._plan.toolchain
@@ -55,6 +57,9 @@ class TorchMake:
             for name in self._torch.placeholders:
                 if name not in files:
                     write_atomically(self._checkout / name, b"")
+        unseen = unseen_inputs(self._plan.toolchain, self._torch.source.folder, files)
+        drop_stale_objects(self._build, unseen, task.progress)
+        self._cache_key = cache_key_variables(unseen)
         lay_out_nccl(nccl, self._nccl)
         cudnn = self._tools.site_packages / "nvidia/cudnn" if self._torch.cudnn else None
         lay_out_extras(self._extras, self._cuda, cudnn, self._plan.toolchain.compiler, task)
@@ -166,6 +171,7 @@ class TorchMake:
     def _env(self, jobs: int) -> dict[str, str]:
         return {
             **clean_environment(self._tools.executable.parent, self._cuda / "bin"),
+            **self._cache_key,
             **self._variables(),
             "GIT_CEILING_DIRECTORIES": str(self._checkout.parent),
             "MAX_JOBS": str(jobs),
