@@ -1,12 +1,24 @@
 """The docs against the code. Run as a script, this rewrites the reference's list of commands."""
 
+import json
 import re
 from pathlib import Path
 
 import click
+import msgspec
 import pytest
 
+from nccl_build.basics.layout import StoreLayout
+from nccl_build.build.prune import Pruning
+from nccl_build.build.result import BuildResult
+from nccl_build.build.store import Store
+from nccl_build.build.swap import Restoration
 from nccl_build.cli.main import cli as root
+from nccl_build.explain.diagnosis import Explanation
+from nccl_build.verify.report import VerifyReport
+from nccl_build.verify.scan_report import ScanReport
+from nccl_build.verify.which import WhichReport
+from support import stand_ins
 
 REPOSITORY = Path(__file__).parents[2]
 REFERENCE = REPOSITORY / "docs/reference.md"
@@ -41,6 +53,36 @@ def reference():
 
 def test_the_reference_lists_the_commands_as_they_are():
     assert REFERENCE.read_text() == reference()
+
+
+RESULTS = {
+    "build": BuildResult,
+    "scan": ScanReport,
+    "which": WhichReport,
+    "verify": VerifyReport,
+    "explain": Explanation,
+    "restore": Restoration,
+    "store prune": Pruning,
+}
+
+
+def test_the_json_table_has_each_commands_fields(cli, store_home):
+    prebuilt = ("--nccl", "2.29.7", "--prebuilt", "--arch", "9.0", "--torch", "none")
+    stand_ins.nccl_entry(Store(StoreLayout(store_home)), "2.29.7")
+    runs = {"plan": prebuilt, "env": prebuilt, "store export": ("nccl", "-o", "b"), "store import": ("b",)}
+    rows = dict(re.findall(r"^\| `([a-z ]+)` \| (`.*) \|$", REFERENCE.read_text(), re.MULTILINE))
+    for name in sorted(dict(commands())):
+        if model := RESULTS.get(name):
+            fields, whole = (
+                model.__struct_fields__,
+                msgspec.json.schema(model, schema_hook=lambda _: {"type": "string"}),
+            )
+        else:
+            whole = cli(*name.split(), *runs.get(name, ()), "--json").json
+            fields = whole.keys() - {"schema"}
+        listed = re.findall(r"`(.*?)`", rows[name])
+        assert {item.partition(":")[0] for item in listed} == set(fields), name
+        assert not [word for word in re.findall(r"[\w-]+", " ".join(listed)) if f'"{word}"' not in json.dumps(whole)]
 
 
 def test_commands_in_the_docs_use_flags_that_exist():
