@@ -1,12 +1,14 @@
 """Faults during a swap, through the command line. NCCL is the small one, and torch a stand-in."""
 
+import os
 import shutil
+import signal
 import subprocess
 
 import pytest
 
 from support import stand_ins
-from support.building import TOOL, started
+from support.building import TOOL, interrupt, started, wait_for
 from support.disks import ROOMY, assert_full_disk_was_named, small_disk
 from support.stand_ins import loaded_version, snapshot
 
@@ -52,3 +54,21 @@ def test_two_builds_into_one_environment_take_turns_and_restore_undoes_both(cli,
     assert len(list(stand_ins.site_packages(prefix).glob("nvidia_nccl*"))) == 1
     assert cli("restore", "--python", prefix).code == 0
     assert snapshot(prefix) == before
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+def test_a_signal_while_the_new_nccl_is_tried(cli, options, stock, tmp_path, signum):
+    prefix = stand_ins.environment(tmp_path / "env", *stock)
+    with (stand_ins.site_packages(prefix) / "torch/__init__.py").open("a") as module:
+        module.write("import os, time\nif 'HANG' in os.environ: open(os.environ['HANG'], 'w'), time.sleep(600)\n")
+    before = snapshot(prefix)
+    swapping = (*options, "--torch", "installed", "--python", prefix, "--until", "install")
+
+    child = started(*swapping, env=os.environ | {"HANG": str(tmp_path / "importing")})
+    wait_for((tmp_path / "importing").exists)
+    interrupt(child, signum)
+
+    if signum == signal.SIGKILL:
+        assert "Rolled back" in cli("plan", *swapping).stdout
+    assert snapshot(prefix) == before
+    assert (cli(*swapping).code, loaded_version(prefix)) == (0, 23003)

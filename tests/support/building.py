@@ -12,10 +12,8 @@ TOOL = [sys.executable, "-m", "nccl_build"]
 
 
 def started(*arguments, **how):
-    """SIGINT is ignored in whatever a shell starts in the background, as CI may have done with us."""
-    return subprocess.Popen(
-        [*TOOL, *map(str, arguments)], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **how
-    )
+    """A background job ignores SIGINT, and nohup SIGHUP. CI may have started us either way."""
+    return subprocess.Popen(["env", "--default-signal=INT,HUP", *TOOL, *map(str, arguments)], **how)
 
 
 def interrupt(child, signum):
