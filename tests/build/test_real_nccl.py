@@ -3,6 +3,7 @@
 The store is kept between runs for its toolkit and NCCL's objects. Its finished builds are deleted first.
 """
 
+import difflib
 import os
 import re
 import shutil
@@ -13,9 +14,11 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from nccl_build import api
 from nccl_build.binary.elf import read_dynamic
 from nccl_build.machine.python import inspect_python
 from support import projects, real
+from support.building import compiled
 
 pytestmark = pytest.mark.toolchain
 
@@ -65,6 +68,20 @@ def test_every_kernel_has_sm_90_and_other_builds_can_find_the_library(build, cli
     c++ main.cc -I"$CUDA_INC" $(pkgconf-pypi --cflags --libs nccl) && ./a.out"""
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     subprocess.run(["sh", "-ec", exports + script], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
+
+
+def test_a_patch_recompiles_only_the_host_and_device_files_that_it_touches(build, cli, tmp_path):
+    build(*NCCL, "--torch", "none", "--until", "nccl")
+    source = api.plan(nccl="2.29.7", arch="9.0", torch="none").nccl.source.folder
+    with (tmp_path / "diff").open("w") as diff:
+        for index, name in enumerate(("src/bootstrap.cc", "src/device/onerank.cu")):
+            lines = (source / name).read_text().splitlines(keepends=True)
+            patched = [*lines, f'char patched{index}[] = "patched into {name}";\n']
+            diff.writelines(difflib.unified_diff(lines, patched, f"a/{name}", f"b/{name}"))
+    run = cli(*NCCL, "--torch", "none", "--until", "nccl", "--patch", tmp_path / "diff", "--json")
+    assert run.code == 0, run.stderr
+    assert [Path(name).name for name in compiled(run)] == ["bootstrap.cc", "onerank.cu"]
+    assert Path(run.json["nccl"]["library"]).read_bytes().count(b"patched into src/") == 2
 
 
 @pytest.mark.parametrize("era", ["setuptools", "scikit-build-core"])

@@ -26,7 +26,8 @@ def reusable_objects(objects: Path, source: WorkingCopy) -> Iterator[None]:
     source.update()
     if unfinished.exists():
         _drop_half_made(objects)
-    for linked in ("lib", "bin"):  # ar would keep the members of deleted sources.
+    # ar would keep the members of deleted sources. While the manifest stands, make does not miss a device object.
+    for linked in ("lib", "bin", "obj/device/manifest"):
         remove(objects / linked)
     objects.mkdir(parents=True, exist_ok=True)
     unfinished.touch()
@@ -61,7 +62,6 @@ def _drop_half_made(objects: Path) -> None:
         if not rules.read_bytes().endswith(b"\n"):
             rules.unlink()
     device = objects / "obj/device"
-    remove(device / "manifest")
     # Headers and generated sources are known to be whole once something has been compiled from them.
     if not any(device.rglob("*.o")):
         remove(device)
