@@ -35,6 +35,7 @@ from support import real
 TOOL = Path(sys.executable).with_name("nccl-build")
 PAIR = ("--nccl", "2.29.7", "--arch", "9.0", "--torch", "none")
 HOST_FILE = "src/init.cc"
+_SAME_WORK = "Other kernels, compiled alike"
 Figures = dict[str, Any]
 
 
@@ -140,7 +141,7 @@ class Bench:
     @row
     def host_patch(self) -> Figures:
         lines = (self.plan.nccl.source.folder / HOST_FILE).read_text().splitlines(keepends=True)
-        diff = difflib.unified_diff(lines, [*lines, "int ncclPatched = 1;\n"], f"a/{HOST_FILE}", f"b/{HOST_FILE}")
+        diff = difflib.unified_diff(lines, [*lines, _uncached_line()], f"a/{HOST_FILE}", f"b/{HOST_FILE}")
         (self.folder / "host.patch").write_text("".join(diff))
         return _figures(self.build("--patch", self.folder / "host.patch"))
 
@@ -186,7 +187,7 @@ class Bench:
         checkout = self.folder / "checkout"
         self.build("--nccl", checkout)
         with (checkout / HOST_FILE).open("a") as file:
-            file.write(f"int ncclEdited = {int(time.time())};\n")
+            file.write(_uncached_line())
         return _figures(self.build("--nccl", checkout))
 
     @row
@@ -201,6 +202,10 @@ class Bench:
     @row
     def planning(self) -> Figures:
         return _median(lambda: measure([TOOL, "plan", *PAIR]))
+
+
+def _uncached_line() -> str:
+    return f"long ncclEdited = {time.time_ns()};\n"
 
 
 def _figures(taken: Measure) -> Figures:
@@ -260,16 +265,28 @@ def report(bench: Bench) -> bool:
     same, verdict = compare(bench.baseline_library, bench.library)
     print(f"SASS: {verdict}.")
 
-    units = base["units"]
-    orders = {
-        "make's": list(units.values()),
-        "ours": [units[unit] for unit in bench.release()["units"]],
-        "slowest first": sorted(units.values(), reverse=True),
-    }
-    for cores in (16, 64):
-        spans = ", ".join(f"{name} {_makespan(seconds, cores):.0f} s" for name, seconds in orders.items())
-        print(f"The baseline's unit times replayed on {cores} cores, by order: {spans}.")
+    _report_units(base["units"], bench.release()["units"], bench.release()["lightened"])
     return same and not resumed["twice"]
+
+
+def _report_units(theirs: dict[str, float], ours: dict[str, float], lightened: list[str]) -> None:
+    kinds: dict[str, list[str]] = {}
+    for unit in theirs.keys() & ours.keys():
+        if not unit.endswith(".cu"):
+            kind = "Host"
+        elif unit.startswith("symmetric/"):
+            kind = "Symmetric kernels"
+        else:
+            kind = "Device functions alone" if unit in lightened else _SAME_WORK
+        kinds.setdefault(kind, []).append(unit)
+    print("\n| Units | Number | make's s | Ours s |\n|---|--:|--:|--:|")
+    for kind, units in sorted(kinds.items()):
+        print(f"| {kind} | {len(units)} | {sum(map(theirs.get, units)):.0f} | {sum(map(ours.get, units)):.0f} |")
+    drift = sum(map(ours.get, kinds[_SAME_WORK])) / sum(map(theirs.get, kinds[_SAME_WORK]))
+    print(f"\nThe same work took {drift:.2f} times as long in our run, which is the machine's drift.")
+    for cores in (16, 64):
+        given, best = (_makespan(order, cores) for order in (list(ours.values()), sorted(ours.values(), reverse=True)))
+        print(f"Our unit times replayed on {cores} cores: {given:.0f} s in make's order, {best:.0f} s slowest first.")
 
 
 def main() -> None:
