@@ -134,7 +134,9 @@ def test_a_static_editable_build(build, cli, tmp_path):
     found = cli("which", "--python", python, "--json").json
     assert (found["linkage"], found["loaded_version"]) == ("static", "2.29.7")
     dynamic = read_dynamic(inspect_python(python).site_packages / "torch/lib/libtorch_cuda.so")
-    assert (dynamic.rpath + dynamic.runpath)[0].endswith("/nccl/lib")
+    run_path = dynamic.rpath + dynamic.runpath
+    assert run_path[0].endswith("/nccl/lib")
+    assert [library for folder in run_path for library in Path(folder).glob("libcudart.so.*")]
     (checkout / "torch/cuda/__init__.py").write_text("edited = True\n")
     assert subprocess.check_output([python, "-c", "import torch; print(torch.cuda.edited)"]) == b"True\n"
 

@@ -202,8 +202,10 @@ class TorchMake:
         if not self._plan.settings.editable:
             variables |= {"PYTORCH_BUILD_VERSION": self._torch.version, "PYTORCH_BUILD_NUMBER": 1}
         variables |= given
-        if self._plan.settings.editable:  # CMake's run path has the toolkit first, and so any NCCL in it.
-            variables["LDFLAGS"] = f"-Wl,-rpath,{self._nccl}/lib {given.get('LDFLAGS', '')}".strip()
+        if self._plan.settings.editable:
+            # CMake leaves the toolkit out of the run path, or puts it first, and so any NCCL or cuDNN in it.
+            run_path = f"{self._nccl}/lib:{self._extras}/lib:{self._cuda}/lib64"
+            variables["LDFLAGS"] = f"-Wl,-rpath,{run_path} {given.get('LDFLAGS', '')}".strip()
         # Gloo has a finder of its own, which ignores NCCL_ROOT and prefers the toolkit's library to our hint.
         for name, first in (("CMAKE_PREFIX_PATH", [self._nccl, self._extras]), ("CPATH", [self._nccl / NCCL_FIRST])):
             variables[name] = os.pathsep.join(filter(None, [*map(str, first), given.get(name)]))
