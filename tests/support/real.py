@@ -76,14 +76,17 @@ def cuda_toolkit_claiming_libraries():
     return cached("cuda-claiming-libraries", make) / "cuda"
 
 
-def cache_programs():
-    """A folder with ccache, sccache and redis-server, and nothing else that could shadow the machine's programs."""
-    names = ["ccache", "sccache", "redis-server"]
+def conda_programs(*names):
+    """A folder with these programs of conda-forge, and nothing else that could shadow the machine's."""
 
     def make(folder):
-        conda_create("compile caches", folder / "prefix", names, Task(folder / "log", Progress()))
+        conda_create(", ".join(names), folder / "prefix", list(names), Task(folder / "log", Progress()))
         (folder / "bin").mkdir()
         for name in names:
             (folder / "bin" / name).symlink_to(folder / "prefix/bin" / name)
 
-    return cached("compile-caches", make) / "bin"
+    return cached("-".join(names), make) / "bin"
+
+
+def cache_programs():
+    return conda_programs("ccache", "sccache", "redis-server")
