@@ -57,6 +57,7 @@ def test_every_kernel_has_sm_90_and_other_builds_can_find_the_library(build, cli
     assert "fail" not in statuses(result).values()
     (target,) = cli("scan", result["nccl"]["library"], "--arch", "9.0", "--json").json["files"][0]["targets"]
     assert (target["coverage"], target["missing_kernels"]) == ("sass", [])
+    assert not list(STORE.glob("work/*/units/too-light"))
 
     (tmp_path / "main.cc").write_text("#include <nccl.h>\nint main() { int v; ncclGetVersion(&v); return v != 22907; }")
     (tmp_path / "CMakeLists.txt").write_text(

@@ -1,5 +1,5 @@
 # The body of the `c++` and `nvcc` that NCCL's makefiles are given. launchers.py sets these above it:
-# compiler, cache, flags, host_compiler, stand_ins, device_only.
+# compiler, cache, flags, host_compiler, stand_ins, flags_mark.
 compiling='' listing='' lists_itself='' previous='' source='' object='' stand_in=''
 for word; do
   shift
@@ -32,12 +32,15 @@ fi
 [ -n "$compiling" ] && [ -z "$listing" ] || exec "$compiler" "$@"
 [ -n "$lists_itself" ] || set -- "$@" -MD -MF "$object.includes"
 
-# This fails if the headers define a device variable, which the host has to register. The whole unit then follows.
-if [ -n "$stand_in" ] && grep -q "$device_only" "$stand_in"; then
-  if warnings=$(${cache:+"$cache"} "$compiler" "$@" $flags "-D$device_only" 2>&1); then
+# A light host pass fails if, say, the headers define a device variable, which the host has to register.
+# It fails late, so after one failure no unit tries.
+light=${stand_in:+$(sed -n "1s|^$flags_mark||p" "$stand_in")}
+if [ -n "$light" ] && [ ! -e "$stand_ins/too-light" ]; then
+  if warnings=$(${cache:+"$cache"} "$compiler" "$@" $flags $light 2>&1); then
     [ -z "$warnings" ] || printf '%s\n' "$warnings" >&2
     exit 0
   fi
-  echo "Trying $source again, with its host pass" >&2
+  : >"$stand_ins/too-light"
+  echo "Trying $source again. It and the units after it get their whole host pass." >&2
 fi
 exec ${cache:+"$cache"} "$compiler" "$@" $flags

@@ -7,7 +7,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from nccl_build.basics.files import remove
-from nccl_build.build.nccl.units import DEVICE_ONLY
+from nccl_build.build.nccl.host_pass import FLAGS_MARK
 from nccl_build.plan.model import Plan
 
 _FIRST_CUDA_WITH_FAST_COMPILE = Version("12.9")
@@ -22,7 +22,7 @@ def write_launchers(plan: Plan, cuda: Path, stand_ins: Path, folder: Path) -> No
     host_flags = "" if debugging else "-O1 -g0" if dev else "-g1"
     device_flags = "-Ofc=max" if dev and not debugging and plan.toolchain.cuda >= _FIRST_CUDA_WITH_FAST_COMPILE else ""
     cxx = plan.toolchain.compiler.cxx
-    shared = {"cache": plan.cache or "", "host_compiler": cxx, "stand_ins": stand_ins, "device_only": DEVICE_ONLY}
+    shared = {"cache": plan.cache or "", "host_compiler": cxx, "stand_ins": stand_ins, "flags_mark": FLAGS_MARK}
     body = Path(__file__).with_name("launcher.sh").read_text()
     remove(folder)
     folder.mkdir(parents=True)

@@ -9,11 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nccl_build.basics.files import remove, text_of
+from nccl_build.build.nccl.host_pass import ORDINARY, SYMMETRIC, lightened
 
-DEVICE_ONLY = "NCCL_BUILD_DEVICE_ONLY"
 _FUNCTIONS_IN_A_MERGED_UNIT = 36  # About half a minute's work, so that many cores still have a unit each.
 _PLAIN_UNIT = re.compile(
-    r"(?P<includes>(?:#include .*\n)+)(?P<body>(?: *(?:#if .*|#else|#endif|DEFINE_ncclDev\w+\(.*\))?\n)*)"
+    r"(?P<includes>(?:#include .*\n)+)"
+    r"(?P<body>(?: *(?:#if .*|#else|#endif|DEFINE_ncclDev(?:Func|Kernel|Kernel_nop)\(.*\))?\n)*)"
+)
+_PLAIN_SYMMETRIC_UNIT = re.compile(
+    r"(?:#include .*\n)+"
+    rf"(?:#if .*\n|#endif\n| *__global__ void \w+\({SYMMETRIC.argument} [\w ]+\) {{\n(?:    .*\n)*  }}\n)+"
 )
 
 
@@ -27,20 +32,25 @@ class _Unit:
 
     @property
     def has_kernels(self) -> bool:
-        return bool(re.search(r"DEFINE_ncclDev(?!Func\()", self.body))
+        return bool(ORDINARY.kernels_in(self.body))
 
 
 def write_stand_ins(objects: list[str], generated: Path, folder: Path, *, merge: bool) -> list[str]:
     """Returns those of `objects` that are still to be compiled. Merging changes the device code."""
     units = [unit for name in objects if (unit := _read(name, generated))]
     remove(folder)
-    folder.mkdir(parents=True)
+    (folder / "symmetric").mkdir(parents=True)
+    for file in generated.glob("symmetric/*.cu"):
+        if _PLAIN_SYMMETRIC_UNIT.fullmatch(text := _movable_text(file)):
+            (folder / "symmetric" / file.name).write_text(lightened(text, SYMMETRIC))
+    # Older releases give their kernels other arguments.
+    knows_kernels = f"({ORDINARY.argument} const" in text_of(generated / "host_table.cc")
     absorbed = set()
     for first, *others in _batches(units) if merge else ([unit] for unit in units):
         text = first.includes + "".join(unit.body for unit in (first, *others))
         name = Path(first.object_file).stem
-        if not first.has_kernels:
-            (folder / name).write_text(_without_host_pass(text))
+        if knows_kernels or not first.has_kernels:
+            (folder / name).write_text(lightened(text, ORDINARY))
         elif others:
             (folder / name).write_text(text)
         absorbed |= {unit.object_file for unit in others}
@@ -48,8 +58,14 @@ def write_stand_ins(objects: list[str], generated: Path, folder: Path, *, merge:
 
 
 def _read(object_file: str, generated: Path) -> _Unit | None:
-    match = _PLAIN_UNIT.fullmatch(text_of(generated / Path(object_file).stem))
+    match = _PLAIN_UNIT.fullmatch(_movable_text(generated / Path(object_file).stem))
     return _Unit(object_file, match["includes"], match["body"]) if match else None
+
+
+def _movable_text(file: Path) -> str:
+    """Nothing, if the unit includes a file beside it, which its stand-in would not find."""
+    text = text_of(file)
+    return "" if any((file.parent / name).exists() for name in re.findall(r'#include "(.*)"', text)) else text
 
 
 def _batches(units: Iterable[_Unit]) -> Iterator[list[_Unit]]:
@@ -62,10 +78,3 @@ def _batches(units: Iterable[_Unit]) -> Iterator[list[_Unit]]:
         if sum(one.body.count("DEFINE_") for one in batch) >= _FUNCTIONS_IN_A_MERGED_UNIT:
             yield open_batches.pop(kind)
     yield from open_batches.values()
-
-
-def _without_host_pass(text: str) -> str:
-    """With no kernel the host needs only a symbol for each function, which its copy of the function table names."""
-    names = dict.fromkeys(re.findall(r"DEFINE_ncclDevFunc\((\w+)", text))
-    symbols = "".join(f"__device__ void ncclDevFunc_{name}() {{}}\n" for name in names)
-    return f"#if defined(__CUDA_ARCH__) || !defined({DEVICE_ONLY})\n{text}#else\n{symbols}#endif\n"
