@@ -24,18 +24,19 @@ from typing import Any
 
 from measuring import Measure, measure
 from same_sass import compare
+from turns import Player, in_turns
 
 from nccl_build import api
 from nccl_build.basics.files import remove, short_digest, write_atomically
 from nccl_build.basics.trees import all_files, tree_hash
 from nccl_build.build.cuda_home import cuda_home
+from nccl_build.build.nccl.host_pass import ORDINARY
 from nccl_build.build.store import Store
 from support import real
 
 TOOL = Path(sys.executable).with_name("nccl-build")
 PAIR = ("--nccl", "2.29.7", "--arch", "9.0", "--torch", "none")
 HOST_FILE = "src/init.cc"
-_SAME_WORK = "Other kernels, compiled alike"
 Figures = dict[str, Any]
 
 
@@ -66,7 +67,8 @@ class Bench:
         write_atomically(started, b"")
         self.folder, self.funcs = folder, funcs
         self.store = folder / "store"
-        self.baseline_library = folder / "baseline/build/lib/libnccl.so.2"
+        self.baseline_tree = folder / "baseline"
+        self.baseline_library = self.baseline_tree / "build/lib/libnccl.so.2"
         self.library = folder / "libnccl.so.2"
         self.build("--until", "fetch")
         os.environ["NCCL_BUILD_HOME"] = str(self.store)
@@ -104,31 +106,37 @@ class Bench:
             finally:
                 server.terminate()
 
-    @row
-    def baseline(self) -> Figures:
-        tree = self.folder / "baseline"
-        remove(tree)
-        shutil.copytree(self.plan.nccl.source.folder, tree)
+    def fresh_make(self) -> list[str | Path]:
+        remove(self.baseline_tree)
+        shutil.copytree(self.plan.nccl.source.folder, self.baseline_tree)
         variables = {
             "CUDA_HOME": cuda_home(self.plan.toolkit, Store(self.plan.facts.store)),
             "CXX": self.plan.toolchain.compiler.cxx,
             "NVCC_GENCODE": self.plan.env["NVCC_GENCODE"],
             "ONLY_FUNCS": self.funcs,
         }
-        make = ["make", "-C", tree, f"-j{self.plan.nccl.jobs.count}", "src.build"]
-        taken = measure([*make, *(f"{name}={value}" for name, value in variables.items())])
-        return _figures(taken) | {"units": _unit_seconds(taken, tree / "build")}
+        make = ["make", "-C", self.baseline_tree, f"-j{self.plan.nccl.jobs.count}", "src.build"]
+        return [*make, *(f"{name}={value}" for name, value in variables.items())]
 
     @row
-    def release(self) -> Figures:
+    def cold(self) -> Figures:
+        """NCCL's Makefile and our release build, in turns: they differ by less than the machine drifts."""
+        make, log = self.fresh_make(), self.store / "logs" / self.plan.key / "nccl.log"
         self.forget_builds()
-        remove(self.folder / "ccache")
-        remove(self.folder / "dump.rdb")
+        for earlier in (self.folder / "ccache", self.folder / "dump.rdb", log):
+            remove(earlier)
         with self.redis() as remote:
-            taken = self.build(env=remote, log=self.store / "logs" / self.plan.key / "nccl.log")
+            theirs, ours = in_turns(
+                lambda player: measure(make, on_start=player.follow),
+                lambda player: self.build(env=remote, log=log, on_start=player.follow),
+            )
         shutil.copy(self.plan.nccl_prefix / "lib/libnccl.so.2", self.library)
-        lightened = [file.name for file in self.plan.nccl.work.glob("units/*")]
-        return _figures(taken) | {"units": _unit_seconds(taken, self.plan.nccl.work / "build"), "lightened": lightened}
+        generated = (self.baseline_tree / "build/obj/device/gensrc").glob("*.cu")
+        return {
+            "make": _figures_in_turns(*theirs, self.baseline_tree / "build"),
+            "release": _figures_in_turns(*ours, self.plan.nccl.work / "build"),
+            "with_kernels": [file.name for file in generated if ORDINARY.kernels_in(file.read_text())],
+        }
 
     @row
     def again(self) -> Figures:
@@ -173,7 +181,7 @@ class Bench:
 
         def half_done() -> bool:
             with contextlib.suppress(OSError):
-                return len(objects()) >= len(self.release()["units"]) / 2
+                return len(objects()) >= len(self.cold()["release"]["units"]) / 2
             return False
 
         self.build("--nccl", checkout, kill_when=half_done, exit_code=-signal.SIGKILL)
@@ -222,11 +230,12 @@ def _unit(path: str) -> str:
     return re.split(r"/genobj/|/gensrc/|/obj/(?!device/gen)|^src/", path)[-1].removesuffix(".o")
 
 
-def _unit_seconds(taken: Measure, build: Path) -> dict[str, float]:
-    """From make's announcement to the object's time stamp, in the order of starting."""
+def _figures_in_turns(taken: Measure, player: Player, build: Path) -> Figures:
+    """A unit lasts from make's announcement to its object's time stamp. They are in the order of starting."""
     ends = {_unit(str(file)): file.stat().st_mtime for file in build.glob("obj/**/*.o")}
     starts = {_unit(line.split()[-1]): when for when, line in taken.lines if line.startswith("Compiling")}
-    return {unit: ends[unit] - start for unit, start in starts.items()}
+    units = {unit: player.clock(ends[unit]) - player.clock(start) for unit, start in starts.items()}
+    return _figures(taken) | {"wall": player.clock(), "units": units}
 
 
 def _makespan(seconds: list[float], cores: int) -> float:
@@ -238,10 +247,11 @@ def _makespan(seconds: list[float], cores: int) -> float:
 
 
 def report(bench: Bench) -> bool:
-    base = bench.baseline()
+    cold = bench.cold()
+    base = cold["make"]
     compared = {
         "`make -j src.build`": base,
-        "Cold release build": bench.release(),
+        "Cold release build": cold["release"],
         "The same command again": bench.again(),
         "The same, with the checks": bench.checks(),
         "One host-only `--patch` added": bench.host_patch(),
@@ -265,11 +275,11 @@ def report(bench: Bench) -> bool:
     same, verdict = compare(bench.baseline_library, bench.library)
     print(f"SASS: {verdict}.")
 
-    _report_units(base["units"], bench.release()["units"], bench.release()["lightened"])
+    _report_units(base["units"], cold["release"]["units"], cold["with_kernels"])
     return same and not resumed["twice"]
 
 
-def _report_units(theirs: dict[str, float], ours: dict[str, float], lightened: list[str]) -> None:
+def _report_units(theirs: dict[str, float], ours: dict[str, float], with_kernels: list[str]) -> None:
     kinds: dict[str, list[str]] = {}
     for unit in theirs.keys() & ours.keys():
         if not unit.endswith(".cu"):
@@ -277,13 +287,12 @@ def _report_units(theirs: dict[str, float], ours: dict[str, float], lightened: l
         elif unit.startswith("symmetric/"):
             kind = "Symmetric kernels"
         else:
-            kind = "Device functions alone" if unit in lightened else _SAME_WORK
+            kind = "Other kernels" if unit in with_kernels else "Device functions alone"
         kinds.setdefault(kind, []).append(unit)
     print("\n| Units | Number | make's s | Ours s |\n|---|--:|--:|--:|")
     for kind, units in sorted(kinds.items()):
         print(f"| {kind} | {len(units)} | {sum(map(theirs.get, units)):.0f} | {sum(map(ours.get, units)):.0f} |")
-    drift = sum(map(ours.get, kinds[_SAME_WORK])) / sum(map(theirs.get, kinds[_SAME_WORK]))
-    print(f"\nThe same work took {drift:.2f} times as long in our run, which is the machine's drift.")
+    print()
     for cores in (16, 64):
         given, best = (_makespan(order, cores) for order in (list(ours.values()), sorted(ours.values(), reverse=True)))
         print(f"Our unit times replayed on {cores} cores: {given:.0f} s in make's order, {best:.0f} s slowest first.")

@@ -33,12 +33,14 @@ def measure(
     exit_code: int = 0,
     kill_when: Callable[[], bool] = lambda: False,
     log: Path | None = None,
+    on_start: Callable[[int], None] = lambda pid: None,
 ) -> Measure:
     """With `log`, the measure has the lines that appear there, in place of the command's output."""
     start, own_kb, logged = time.time(), [0], []
     child = subprocess.Popen(
         command, env={**os.environ, **(env or {})}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
+    on_start(child.pid)
 
     def watch() -> None:
         while child.returncode is None:

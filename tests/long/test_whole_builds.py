@@ -33,8 +33,7 @@ def test_all_of_nccl_under_the_official_torch(cli):
 def test_the_release_build_has_the_sass_of_nccls_own_makefile(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     bench = importlib.import_module("against_make").Bench(real.CACHE / "bench")
-    bench.baseline()
-    bench.release()
+    bench.cold()
     subprocess.run([sys.executable, BENCHMARKS / "same_sass.py", bench.baseline_library, bench.library], check=True)
 
 
