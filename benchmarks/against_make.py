@@ -128,7 +128,9 @@ class Bench:
         with self.redis() as remote:
             theirs, ours = in_turns(
                 lambda player: measure(make, on_start=player.follow),
-                lambda player: self.build(env=remote, log=log, on_start=player.follow),
+                lambda player: self.build(
+                    f"--jobs={self.plan.nccl.jobs.count}", env=remote, log=log, on_start=player.follow
+                ),
             )
         shutil.copy(self.plan.nccl_prefix / "lib/libnccl.so.2", self.library)
         generated = (self.baseline_tree / "build/obj/device/gensrc").glob("*.cu")
@@ -286,8 +288,10 @@ def _report_units(theirs: dict[str, float], ours: dict[str, float], with_kernels
             kind = "Host"
         elif unit.startswith("symmetric/"):
             kind = "Symmetric kernels"
+        elif unit in with_kernels or unit.startswith("device/"):
+            kind = "Other kernels"
         else:
-            kind = "Other kernels" if unit in with_kernels else "Device functions alone"
+            kind = "Device functions alone"
         kinds.setdefault(kind, []).append(unit)
     print("\n| Units | Number | make's s | Ours s |\n|---|--:|--:|--:|")
     for kind, units in sorted(kinds.items()):
@@ -299,6 +303,8 @@ def _report_units(theirs: dict[str, float], ours: dict[str, float], with_kernels
 
 
 def main() -> None:
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # Or a build that waits for its turn would wait for ever.
+        signal.signal(ending, signal.default_int_handler)
     bench = Bench(real.CACHE / "bench", *sys.argv[1:])
     sound = report(bench)
     (bench.folder / "finished").touch()

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent import futures
 from typing import TypeVar
 
 import psutil
@@ -28,7 +28,7 @@ class Player:
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         start = time.time()
-        self.resume()
+        self._resume()
         yield
         while running := self._processes() - self._stopped:  # One may fork before it is stopped.
             self._stopped |= running
@@ -37,7 +37,13 @@ class Player:
                     process.suspend()
         self._turns.append((start, time.time()))
 
-    def resume(self) -> None:
+    def end(self) -> None:
+        self._resume()
+        if self._root:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._root.terminate()
+
+    def _resume(self) -> None:
         while self._stopped:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._stopped.pop().resume()
@@ -50,16 +56,17 @@ class Player:
 
 
 def in_turns(*takes: Callable[[Player], Result], seconds: float = 5) -> list[tuple[Result, Player]]:
-    """Each `take` starts one command and has its player follow it."""
-    players = {take: Player() for take in takes}
-    with ThreadPoolExecutor(len(takes)) as pool, contextlib.ExitStack() as leaving:
-        for player in players.values():
-            leaving.callback(player.resume)  # A stopped process could not act on Ctrl-C.
-        runs = {}
-        while waiting := [take for take in takes if take not in runs or not runs[take].done()]:
-            for take in waiting:
-                with players[take].turn():
-                    if take not in runs:
-                        runs[take] = pool.submit(take, players[take])
-                    wait([runs[take]], seconds)
-    return [(runs[take].result(), players[take]) for take in takes]
+    """Each `take` starts one command and has its player follow it. The last to finish runs its end alone."""
+    players = {Player(): take for take in takes}
+    with futures.ThreadPoolExecutor(len(takes)) as pool, contextlib.ExitStack() as leaving:
+        for player in players:
+            leaving.callback(player.end)
+        runs, results = {}, {}
+        while waiting := [player for player in players if player not in results]:
+            for player in waiting:
+                with player.turn():
+                    if player not in runs:
+                        runs[player] = pool.submit(players[player], player)
+                    with contextlib.suppress(futures.TimeoutError):
+                        results[player] = runs[player].result(seconds)
+    return [(results[player], player) for player in players]
