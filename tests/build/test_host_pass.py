@@ -15,15 +15,17 @@ UNITS = {
     "one.cu": "DEFINE_ncclDevFunc(one)\n",
     "two.cu": "DEFINE_ncclDevFunc(two)\n",
     "kernel.cu": "DEFINE_ncclDevKernel(three)\nDEFINE_ncclDevFunc(three)\n",
-    "symmetric/four.cu": "  __global__ void four(ncclSymkDevWorkArgs4K const args) {\n    sqrtf(args.word);\n  }\n",
+    "symmetric/four.cu": "  __global__ void four(ncclSymkDevWorkArgs4K __grid_constant__ const args) {\n  }\n",
 }
-HEADER = """
+HEADER = (
+    projects.KERNEL_MACRO
+    + """
 template <size_t size> struct alignas(16) ncclDevKernelArgsStorage { int words[size / 4]; };
 typedef ncclDevKernelArgsStorage<4096> ncclDevKernelArgs4K;
 union alignas(16) ncclSymkDevWorkArgs4K { float word; char all[4096]; };
 #define DEFINE_ncclDevFunc(name) __device__ void ncclDevFunc_##name() { printf("%f", sqrtf(threadIdx.x)); }
-#define DEFINE_ncclDevKernel(name) __global__ void ncclDevKernel_##name(ncclDevKernelArgs4K const) {}
 """
+)
 ONLY_FOR_THE_DEVICE = "#ifndef __CUDA_ARCH__\n#error The host pass read this.\n#endif\n"
 RULES = """
 OBJ = $(BUILDDIR)/obj/device
@@ -31,9 +33,14 @@ LIB_OBJS_GEN = $(OBJ)/one.cu.o $(OBJ)/two.cu.o $(OBJ)/kernel.cu.o
 $(shell mkdir -p $(OBJ)/symmetric; cp -rn gensrc $(OBJ))
 $(OBJ)/kernels.o: | $(LIB_OBJS_GEN) $(OBJ)/symmetric/four.cu.o
 $(OBJ)/%.cu.o:
-\t$(NVCC) -ccbin $(CXX) $(NVCC_GENCODE) -I. --no-compress -dc $(OBJ)/gensrc/$*.cu -o $@
+\t$(NVCC) -ccbin $(CXX) $(NVCC_GENCODE) -I. --no-compress $(if $(findstring /,$*),-dw,-dc) $(OBJ)/gensrc/$*.cu -o $@
 $(OBJ)/kernels.o: kernels.cu
 \t$(NVCC) -ccbin $(CXX) $(NVCC_GENCODE) -Xcompiler -fPIC -dw $< -o $@
+"""
+KILLS_ONE_COMPILE = """#!/bin/sh
+echo "$*" >> {asked}
+case "$*" in *one.cu*LIGHT*) kill -KILL $$ ;; esac
+exec "$@"
 """
 
 
@@ -43,13 +50,12 @@ def compile_units(cli, tmp_path, store_home):
     device = projects.small_nccl(tmp_path / "nccl") / "src/device"
     (device / "Makefile").write_text(RULES)
     (device / "gensrc/symmetric").mkdir(parents=True)
-    (device / "gensrc/host_table.cc").write_text("__global__ void ncclDevKernel_three(ncclDevKernelArgs4K const);\n")
     for name, body in UNITS.items():
         (device / "gensrc" / name).write_text(f'#include "common.h"\n{body}')
 
     def run(header, *options):
         (device / "common.h").write_text(f"#include <stdio.h>\n{header}")
-        fixed = ("--arch", "9.0", "--torch", "none", "--until", "nccl", "--jobs", "1", "--cache", "none", "--json")
+        fixed = ("--arch", "8.0;9.0", "--torch", "none", "--until", "nccl", "--jobs", "1", "--cache", "none", "--json")
         done = cli("--nccl", tmp_path / "nccl", "--cuda", real.cuda_toolkit(), *fixed, *options)
         assert done.code == 0, done.stderr
         retried = re.findall(r"Trying \S+/gensrc/(\S+) again", Path(done.json["logs"], "nccl.log").read_text())
@@ -89,22 +95,31 @@ def test_the_host_gets_what_a_whole_pass_gives_without_reading_a_header(compile_
 
 
 @pytest.mark.parametrize(
-    ("header", "unit"),
+    ("header", "units"),
     [
-        (HEADER + "__device__ int registeredByTheHost;\n", "one.cu"),
-        (HEADER.replace("<4096>", "<8192>"), "kernel.cu"),
-        (HEADER.replace("<size_t size>", "<int size>"), "kernel.cu"),
-        (HEADER.replace("all[4096]", "all[2048]"), "symmetric/four.cu"),
+        (HEADER + "__device__ int registeredByTheHost;\n", ["one.cu", "symmetric/four.cu"]),
+        (HEADER.replace("<4096>", "<8192>"), ["kernel.cu"]),
+        (HEADER.replace("<size_t size>", "<int size>"), ["kernel.cu"]),
+        (HEADER.replace("all[4096]", "all[2048]"), ["symmetric/four.cu"]),
         (
             HEADER.replace("ncclSymkDevWorkArgs4K", "Other") + "typedef Other ncclSymkDevWorkArgs4K;",
-            "symmetric/four.cu",
+            ["symmetric/four.cu"],
         ),
     ],
     ids=["device variable", "size", "mangled name", "symmetric size", "symmetric name"],
 )
-def test_headers_that_need_a_whole_pass_cost_one_retry(compile_units, header, unit):
+def test_headers_that_need_a_whole_pass_cost_one_retry_in_each_family(compile_units, header, units):
     objects, retried = compile_units(header)
-    assert (retried, len(offered_to_the_host(objects)[0])) == ([unit], 7)
+    assert (retried, len(offered_to_the_host(objects)[0])) == (units, 7)
+
+
+def test_after_a_killed_compiler_the_other_units_stay_light(compile_units, tmp_path, monkeypatch):
+    (tmp_path / "ccache").write_text(KILLS_ONE_COMPILE.format(asked=tmp_path / "asked"))
+    (tmp_path / "ccache").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    assert compile_units(HEADER, "--cache", "ccache")[1] == ["one.cu"]
+    (two,) = (line for line in (tmp_path / "asked").read_text().splitlines() if "two.cu" in line)
+    assert "LIGHT" in two
 
 
 def test_the_dev_profile_merges_units_and_loses_no_function(compile_units):

@@ -12,6 +12,11 @@ from nccl_build.catalog.cuda import cuda_catalog
 PROJECTS = Path(__file__).parent.parent / "projects"
 LIBRARY_HEADERS = ("cublas_v2.h", "cufft.h", "curand.h", "cusolverDn.h", "cusparse.h", "nvrtc.h")
 _ERAS = ("setuptools", "scikit-build-core")
+KERNEL_MACRO = r"""#define DEFINE_ncclDevKernel(suffix) \
+  __global__ void ncclDevKernel_##suffix(ncclDevKernelArgs4K const args) { \
+    printf("%d", args.words[0]); \
+  }
+"""
 
 
 def small_nccl(folder):

@@ -70,7 +70,8 @@ class NcclMake:
     def _lighten_units(self) -> None:
         if objects := self._value_in_device_makefile(_GENERATED_OBJECTS).split():  # Asking generates them.
             generated, merge = self.output / "obj/device/gensrc", self._plan.settings.profile == "dev"
-            kept = write_stand_ins(objects, generated, self._stand_ins, merge=merge)
+            macros = text_of(self.source / "src/device/common.h")
+            kept = write_stand_ins(objects, generated, self._stand_ins, macros=macros, merge=merge)
             if kept != objects:
                 self._variables[_GENERATED_OBJECTS] = " ".join(kept)
 

@@ -1,7 +1,7 @@
 """Spares nvcc's host pass NCCL's headers, which cost it seconds in every generated unit.
 
 The device pass writes the code that registers and launches a unit's kernels. The host pass adds only a symbol for each
-function and the type of each kernel's argument. Where that is too little the compile fails, and the launcher repeats it
+function and the type of each kernel's argument. If that code needs more the compile fails, and the launcher repeats it
 without the flags on the unit's first line.
 """
 

@@ -32,15 +32,16 @@ fi
 [ -n "$compiling" ] && [ -z "$listing" ] || exec "$compiler" "$@"
 [ -n "$lists_itself" ] || set -- "$@" -MD -MF "$object.includes"
 
-# A light host pass fails if, say, the headers define a device variable, which the host has to register.
-# It fails late, so after one failure no unit tries.
-light=${stand_in:+$(sed -n "1s|^$flags_mark||p" "$stand_in")}
-if [ -n "$light" ] && [ ! -e "$stand_ins/too-light" ]; then
-  if warnings=$(${cache:+"$cache"} "$compiler" "$@" $flags $light 2>&1); then
-    [ -z "$warnings" ] || printf '%s\n' "$warnings" >&2
-    exit 0
-  fi
-  : >"$stand_ins/too-light"
-  echo "Trying $source again. It and the units after it get their whole host pass." >&2
+light=${stand_in:+$(sed -n "1s|^$flags_mark||p" "$stand_in")} too_light=${stand_in%/*}/too-light
+[ -n "$light" ] && [ ! -e "$too_light" ] || exec ${cache:+"$cache"} "$compiler" "$@" $flags
+if said=$(${cache:+"$cache"} "$compiler" "$@" $flags $light 2>&1); then
+  [ -z "$said" ] || printf '%s\n' "$said" >&2
+  exit 0
 fi
-exec ${cache:+"$cache"} "$compiler" "$@" $flags
+
+# A light host pass fails if, say, the headers define a device variable, which the host has to register.
+reason=$(printf '%s\n' "$said" | sed -n '/: error: /{s/.*: error: //p;q;}')
+echo "Trying $source again, with its whole host pass${reason:+ ($reason)}" >&2
+${cache:+"$cache"} "$compiler" "$@" $flags || exit
+# That wastes a device compile, so its neighbours do not try. After a kill they do, or they would miss the cache.
+[ -z "$reason" ] || : >"$too_light"

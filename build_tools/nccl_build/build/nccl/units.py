@@ -20,6 +20,11 @@ _PLAIN_SYMMETRIC_UNIT = re.compile(
     r"(?:#include .*\n)+"
     rf"(?:#if .*\n|#endif\n| *__global__ void \w+\({SYMMETRIC.argument} [\w ]+\) {{\n(?:    .*\n)*  }}\n)+"
 )
+_PLAIN_KERNEL_MACRO = re.compile(
+    r"#define DEFINE_ncclDevKernel\(.*\) \\\n"
+    rf"  __global__ void ncclDevKernel_##suffix\({ORDINARY.argument} [\w ]+\) {{ \\\n"
+    r"(?:    .*\\\n)*  }\n"
+)
 
 
 @dataclass(frozen=True)
@@ -35,16 +40,18 @@ class _Unit:
         return bool(ORDINARY.kernels_in(self.body))
 
 
-def write_stand_ins(objects: list[str], generated: Path, folder: Path, *, merge: bool) -> list[str]:
-    """Returns those of `objects` that are still to be compiled. Merging changes the device code."""
+def write_stand_ins(objects: list[str], generated: Path, folder: Path, *, macros: str, merge: bool) -> list[str]:
+    """Returns those of `objects` that are still to be compiled. Merging changes the device code.
+
+    `macros` is the header that defines DEFINE_ncclDevKernel. In an old release or a fork, that may mean something else.
+    """
     units = [unit for name in objects if (unit := _read(name, generated))]
     remove(folder)
     (folder / "symmetric").mkdir(parents=True)
     for file in generated.glob("symmetric/*.cu"):
         if _PLAIN_SYMMETRIC_UNIT.fullmatch(text := _movable_text(file)):
             (folder / "symmetric" / file.name).write_text(lightened(text, SYMMETRIC))
-    # Older releases give their kernels other arguments.
-    knows_kernels = f"({ORDINARY.argument} const" in text_of(generated / "host_table.cc")
+    knows_kernels = _PLAIN_KERNEL_MACRO.search(macros)
     absorbed = set()
     for first, *others in _batches(units) if merge else ([unit] for unit in units):
         text = first.includes + "".join(unit.body for unit in (first, *others))
