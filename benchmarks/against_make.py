@@ -4,6 +4,7 @@ It takes about an hour on 2 cores, or less with an argument, which both sides ge
 An interrupted run resumes from its finished rows, and a finished one starts afresh.
 """
 
+import compileall
 import contextlib
 import difflib
 import functools
@@ -60,6 +61,7 @@ class Bench:
     def __init__(self, folder: Path, funcs: str = "") -> None:
         """What an unfinished run left in `folder` is kept, unless the tool has changed since."""
         package = Path(api.__file__).parent
+        compileall.compile_dir(package, quiet=1)  # As pip leaves it, even under PYTHONDONTWRITEBYTECODE.
         code = tree_hash(package, [name for name in all_files(package) if not name.endswith(".pyc")])
         started = folder / short_digest(code, funcs)
         if (folder / "finished").exists() or not started.exists():
