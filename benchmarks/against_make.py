@@ -1,6 +1,6 @@
 """Times nccl-build beside NCCL's own Makefile, on NCCL 2.29.7 for sm_90. `make bench` runs it.
 
-It takes about an hour on 2 cores, or less with an argument, which both sides get as ONLY_FUNCS.
+It takes an hour or two on 2 cores, or less with an argument, which both sides get as ONLY_FUNCS.
 An interrupted run resumes from its finished rows, and a finished one starts afresh.
 """
 
