@@ -22,12 +22,15 @@ def record(**event):
 def finish():
     record(event="passed", check="work", detail="fine")
     record(event="done")
-exec(sys.argv[1] if os.environ["RANK"] == "1" else "finish()")
+def hang():
+    open(f"{sys.argv[2]}/hangs-{os.environ['RANK']}", "w")
+    time.sleep(99)
+exec(sys.argv[1] if os.environ["RANK"] == "1" else sys.argv[3])
 """
 
 
-def run(folder, rank_one, launcher=CARELESS_LAUNCHER, timeout=60):
-    worker = [sys.executable, "-c", WORKER, rank_one, folder]
+def run(folder, rank_one, rank_zero="finish()", launcher=CARELESS_LAUNCHER, timeout=60):
+    worker = [sys.executable, "-c", WORKER, rank_one, folder, rank_zero]
     stage = Stage(launcher=launcher, processes=2, worker=worker, checks=("work",), env={})
     return run_stage(stage, folder / "run", timeout=timeout, shutdown="shutdown", env={})
 
@@ -54,13 +57,25 @@ def test_the_launcher_cannot_hide_a_rank(tmp_path, rank_one, failures):
     assert not proof.processes_naming(tmp_path)
 
 
-def test_a_rank_that_hangs_and_ignores_sigterm(tmp_path):
-    hang = "signal.signal(signal.SIGTERM, signal.SIG_IGN); open(sys.argv[2] + '/deaf', 'w'); time.sleep(99)"
-    for timeout in (2, 10, 50):  # On a busy machine the rank may not get that far in time.
-        checks = run(tmp_path / str(timeout), hang, timeout=timeout)
-        if (tmp_path / f"{timeout}/deaf").exists():
+@pytest.mark.parametrize(
+    "on_sigterm",
+    [
+        "signal.SIG_DFL",
+        "signal.SIG_IGN",
+        "lambda *_: os._exit(1)",
+        "lambda *_: os.kill(os.getpid(), signal.SIGKILL)",
+        "lambda *_: record(event='error', message='connection closed by peer')",
+        "lambda *_: (finish(), os._exit(0))",
+    ],
+)
+def test_how_ranks_take_being_stopped_does_not_hide_which_one_hung(tmp_path, on_sigterm):
+    hung = f"signal.signal(signal.SIGTERM, {on_sigterm}); hang()"
+    for timeout in (2, 10, 50):  # On a busy machine the ranks may not get that far in time.
+        folder = tmp_path / str(timeout)
+        checks = run(folder, hung, rank_zero=f"record(event='step'); {hung}", timeout=timeout)
+        if len(list(folder.glob("hangs-*"))) == 2:
             break
-    assert f"1 hung past the deadline of {timeout} s" in proof.failed(checks)["work"]
+    assert proof.failed(checks) == {"work": f"rank 1 hung past the deadline of {timeout} s, while the others waited"}
     assert not proof.processes_naming(tmp_path)
 
 

@@ -68,8 +68,12 @@ def stream(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     timeout: float | None = None,
+    on_timeout: Callable[[], None] | None = None,
 ) -> Outcome:
-    """Run a long command, appending its output to `log` as it comes. If `on_line` raises, it is stopped."""
+    """Run a long command, appending its output to `log` as it comes.
+
+    It is stopped if `on_line` raises, or at its deadline, once `on_timeout` has seen it still running.
+    """
     deadline = None if timeout is None else time.monotonic() + timeout
     with (log or Path(os.devnull)).open("a", encoding="utf-8", buffering=1) as sink:
         sink.write(f"$ {shlex.join(redact_argument(str(word)) for word in command)}\n")
@@ -82,6 +86,8 @@ def stream(
                         on_line(line)
                 return Outcome(child.wait(None if deadline is None else deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
+                if on_timeout:
+                    on_timeout()
                 return Outcome(None)
 
 

@@ -39,13 +39,20 @@ def run_stage(stage: Stage, folder: Path, *, timeout: float, shutdown: str, env:
     """
     folder.mkdir(parents=True)
     launcher_log = folder / "launcher.log"
+
+    def read_journals() -> list[Journal]:
+        return [read_journal(folder, local_rank) for local_rank in range(stage.processes)]
+
+    # Ranks that we stop die, or lose their peers and fail. That is our doing, and must not be blamed on them.
+    at_the_deadline: list[Journal] = []
     outcome = stream(
         [*stage.launcher, WORKERS / "supervisor.py", folder, *stage.worker, *stage.checks],
         log=launcher_log,
         env={**_DEFAULTS, **os.environ, "RANK": "0", "LOCAL_RANK": "0", **stage.env, **env},
         timeout=timeout,
+        on_timeout=lambda: at_the_deadline.extend(read_journals()),
     )
-    journals = [read_journal(folder, local_rank) for local_rank in range(stage.processes)]
+    journals = at_the_deadline or read_journals()
     for written_by_a_rank in list(folder.glob("rank-*")):
         redact_file(written_by_a_rank)
     breakdown = _breakdown(journals, outcome, timeout, launcher_log)
