@@ -52,7 +52,7 @@ def backport(fetch, tree, head, tmp_path, store_home, task):
     return run
 
 
-@pytest.mark.parametrize("name", ["pr:7", "pull/7/head", f"{ADDRESS}/pull/7/files#diff-1"])
+@pytest.mark.parametrize("name", ["pr:7", "pull/7/head", f"{ADDRESS}/pull/7/files/#diff-1"])
 def test_a_pull_request_is_a_source_and_a_patch(fetch, backport, head, tmp_path, name):
     options = {"mirror": str(tmp_path / "mirror")}
     fetched = fetch(nccl=name, **options)

@@ -40,7 +40,7 @@ def pull_request(text: str) -> PullRequest | None:
     """Read `pr:N`, `pull/N/head`, `pull/N/merge` or a pull request's web address. Return None for any other text."""
     if match := re.fullmatch(r"pr:#?(\d+)|(?:refs/)?pull/(\d+)(?:/(head|merge))?", text, re.IGNORECASE):
         return PullRequest(None, f"pull/{match[1] or match[2]}/{match[3] or 'head'}")
-    if match := re.fullmatch(r"(\w+://.+?)/pull/(\d+)(?:\.diff|\.patch|/[a-z]*)?(?:[?#].*)?", text):
+    if match := re.fullmatch(r"(\w+://.+?)/pull/(\d+)(?:\.diff|\.patch|/[a-z]*/?)?(?:[?#].*)?", text):
         return PullRequest(match[1], f"pull/{match[2]}/head")
     return None
 

@@ -125,8 +125,7 @@ def _path_or_ref(resolver: Resolver, repository: str, words: tuple[str, ...]) ->
     could_be_ref = HASH.fullmatch(text) or (
         is_ref(text) and not text.endswith((*_ARCHIVE_SUFFIXES, "/")) and not re.fullmatch(r"v?[\d.]+", text)
     )
-    word, colon, rest = text.partition(":")
-    typo = "" if word in words else did_you_mean(word.lower(), words, cutoff=0.7).replace("?", f"{colon}{rest}?")
+    typo = _what_was_meant(text, words)
     problem = "is no release or git ref, and there is no such folder or file."
     if could_be_ref and not (is_path and _holds_source(path, project)):
         try:
@@ -145,6 +144,16 @@ def _path_or_ref(resolver: Resolver, repository: str, words: tuple[str, ...]) ->
     raise InputError(
         f"{project.setting()} {Address(text)!r} {problem}", suggestion + "Check the spelling and the path."
     )
+
+
+def _what_was_meant(text: str, words: tuple[str, ...]) -> str:
+    """Return a question that suggests the pull request, wheel or keyword that `text` resembles, or else nothing."""
+    if match := re.fullmatch(r"(?:pr[- ]?)?#?(\d{1,6})|(?:[\w.-]+/)+pull/(\d+)\S*", text, re.IGNORECASE):
+        return f"Did you mean pr:{match[1] or match[2]}? "
+    if "wheel" in words and (match := re.fullmatch(r"wheel[-=@ ](\d\S*)|((?:[\d.]+|nightly)\+cu\d+)", text)):
+        return f"Did you mean wheel:{match[1] or match[2]}? "
+    word, colon, rest = text.partition(":")
+    return "" if word in words else did_you_mean(word.lower(), words, cutoff=0.7).replace("?", f"{colon}{rest}?")
 
 
 def _holds_source(path: Path, project: Project) -> bool:
