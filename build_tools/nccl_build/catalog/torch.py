@@ -1,6 +1,7 @@
 """Reads the catalog of PyTorch: what each series needs, and what its official wheels contain."""
 
 import functools
+import re
 from collections.abc import Iterable
 
 import msgspec
@@ -161,11 +162,16 @@ class TorchCatalog(Data, frozen=True):
     def compile_failure(
         self, torch: Version | None, nccl: Version | None, targets: Iterable[Target]
     ) -> CompileFailure | None:
-        """Return why this PyTorch is known not to compile against this NCCL for these targets, or None."""
-        if not (torch and nccl):
-            return None
+        """Return why this PyTorch is known not to compile against this NCCL for these targets, or None.
+
+        A version that is None counts as a new one.
+        """
         lowest = min((target.plain for target in targets), default=None)
-        failures = (one for one in self.cannot_compile if one.torch.contains(torch, True) and nccl in one.nccl)
+        failures = (
+            one
+            for one in self.cannot_compile
+            if (not torch or one.torch.contains(torch, True)) and (not nccl or nccl in one.nccl)
+        )
         return next((one for one in failures if lowest and lowest < one.below), None)
 
 
@@ -220,12 +226,19 @@ def wheels_with_code_for(version: Version, targets: Iterable[Target], cpu: str) 
     return sorted(fitting, key=lambda wheel: (wheel.is_default, wheel.cuda), reverse=True)
 
 
+def cuda_of_variant(variant: str) -> Version | None:
+    """Return the CUDA version of a wheel variant, such as 12.6 for cu126, or None if it is not a CUDA variant."""
+    match = re.fullmatch(r"cu(\d\d)(\d)", variant)
+    return Version(f"{match[1]}.{match[2]}") if match else None
+
+
 def _variant_of(default: OfficialWheel, name: str, variant: Variant) -> OfficialWheel:
     """Derive the description of a wheel for another CUDA version from that of the release's default wheel.
 
     It is built from the same source, but imports no NCCL function that is newer than the NCCL it pins.
     """
-    cuda, functions = Version(f"{name[2:-1]}.{name[-1]}"), default.nccl_functions
+    cuda, functions = cuda_of_variant(name), default.nccl_functions
+    assert cuda
     return msgspec.structs.replace(
         default,
         cuda=cuda,

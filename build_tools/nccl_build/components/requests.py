@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from packaging.version import Version
-
 from nccl_build.catalog.releases import nccl_catalog
 from nccl_build.components.nccl.external import external_request
 from nccl_build.components.nccl.prebuilt import wheel_request
@@ -31,7 +29,7 @@ def requests_for(settings: Settings, facts: Facts, resolved: Sequence[Request] =
     kept = {request.name: request for request in resolved}
     specs = ordered_specs(settings)
     nccl = kept.get("nccl") or _nccl_request(settings, facts)
-    torch = kept.get("torch") or _torch_request(settings, facts, nccl.version)
+    torch = kept.get("torch") or _torch_request(settings, facts, nccl)
     # What does not need PyTorch is built before it, so that a fault there does not take hours to show.
     before: list[Request] = []
     after: list[Request] = []
@@ -74,10 +72,10 @@ def _pinned_by_checkout(settings: Settings, facts: Facts) -> str | None:
     return str(pin) if pin else None
 
 
-def _torch_request(settings: Settings, facts: Facts, nccl: Version | None) -> Request | None:
+def _torch_request(settings: Settings, facts: Facts, nccl: Request) -> Request | None:
     if settings.for_torch is not None:
-        return for_torch_request(settings.for_torch, settings, facts)
-    default = str(nccl_catalog().nearest(nccl).torch)
+        return for_torch_request(settings.for_torch, nccl, settings, facts)
+    default = str(nccl_catalog().nearest(nccl.version).torch)
     text = settings.torch or _enclosing_checkout() or default
     mode, _, version = text.lower().partition(":")
     if mode == "none":
@@ -85,7 +83,7 @@ def _torch_request(settings: Settings, facts: Facts, nccl: Version | None) -> Re
     if mode == "installed":
         return installed_request(settings, facts)
     if mode == "wheel":
-        return official_request(version.strip() or default, facts)
+        return official_request(version.strip() or default, nccl, facts)
     return checkout_request(text, settings, facts)
 
 

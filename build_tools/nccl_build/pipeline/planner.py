@@ -143,8 +143,11 @@ def _targets(facts: Facts, requests: Sequence[Request], diagnostics: Diagnostics
     try:
         return facts.named_targets or facts.machine.gpus.targets()
     except CannotWorkError as error:
-        if any(request.requirements(()).compiler for request in requests):
-            diagnostics.refuse(error.message, rules.inherited_targets_hint(facts.machine) + error.hint)
+        if compiled := [request.name for request in requests if request.requirements(()).compiler]:
+            hint = rules.inherited_targets_hint(facts.machine) + error.hint
+            if compiled == ["torch"]:
+                hint += " Only PyTorch would be compiled, so --torch wheel and --torch none need no targets."
+            diagnostics.refuse(error.message, hint)
         return ()
 
 

@@ -26,6 +26,7 @@ from nccl_build.sources.patches import Diff
 from nccl_build.sources.source import Source
 from nccl_build.store.entries import KeyInputs
 from nccl_build.tasks.task import Task
+from nccl_build.util.versions import allows_major
 
 Fetched = TypeVar("Fetched", default=Any)
 Files: TypeAlias = Mapping[str, Path]
@@ -198,6 +199,10 @@ class Request(ABC):
     @abstractmethod
     def requirements(self, targets: tuple[Target, ...]) -> Requirements:
         """Return what this package requires of the CUDA toolkit, the host compiler and the machine."""
+
+    def can_use_cuda(self, major: int, facts: Facts) -> bool:
+        """Return whether this package can be had for some CUDA release of this major version."""
+        return all(allows_major(accepted, major) for accepted in self.requirements(()).cuda.values())
 
     @abstractmethod
     def plan(self, context: BuildContext, planned: Mapping[str, Package], diagnostics: Diagnostics) -> Package:

@@ -2,6 +2,7 @@
 
 import re
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 _RELEASE = re.compile(r"v?(\d+\.\d+\.\d+)(?:-\d+)?")
@@ -25,3 +26,8 @@ def parse_nccl_release(text: str) -> Version | None:
 def series(version: Version) -> Version:
     """Return the first two numbers of a version: 13.0 for 13.0.88."""
     return Version(f"{version.major}.{version.minor}")
+
+
+def allows_major(accepted: SpecifierSet, major: int) -> bool:
+    """Return whether `accepted` contains any of the CUDA releases from `major`.0 to `major`.9."""
+    return any(f"{major}.{minor}" in accepted for minor in range(10))

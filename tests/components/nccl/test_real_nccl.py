@@ -13,6 +13,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+import tomli
 from packaging.requirements import Requirement
 
 from nccl_build import api
@@ -97,11 +98,14 @@ def test_a_patch_recompiles_only_the_host_and_device_files_that_it_touches(build
 @pytest.mark.parametrize("era", [pytest.param("setuptools", marks=pytest.mark.long), "scikit-build-core"])
 def test_pytorch_is_built_against_it_and_then_against_another(build, tmp_path, era):
     torch = ("--torch", projects.small_torch(tmp_path / "pytorch", era), *projects.WITHOUT_DOWNLOADS)
-    result = build(*NCCL, *torch, "--jobs", os.cpu_count() + 1)  # More than the memory-heavy files may have.
+    jobs = os.cpu_count() + 1  # More than the memory-heavy files may have.
+    result = build(*NCCL, *torch, "--jobs", jobs, "--out", tmp_path / "out")
     assert re.search(r"--target \S+/flash_attn/fill.cu.o$", Path(result["logs"], "torch.earlier.log").read_text(), re.M)
     assert (result["compiled_version"], result["loaded_version"]) == ("2.29.7", "2.29.7")
     assert statuses(result)["torch-kernels"] == "pass"
     assert not (tmp_path / "pytorch/build").exists()
+    locked = tomli.loads((tmp_path / "out/nccl-build.lock").read_text())["locked"]["packages"]
+    assert {"cmake", "ninja", era} <= locked.keys()
 
     environment = inspect_python(result["python"])
     requires = {one.name: one for one in map(Requirement, environment.distribution("torch").requires)}

@@ -39,6 +39,7 @@ from nccl_build.tasks.task import Task
 from nccl_build.util.errors import InputError, SourceError
 from nccl_build.util.files import sha256_of, user_path
 from nccl_build.util.records import read_if_intact
+from nccl_build.util.versions import allows_major
 
 _LIBRARY = "lib/libnccl.so.2"
 _HEADER = "include/nccl.h"
@@ -110,7 +111,7 @@ class ExternalNcclRequest(NcclRequest):
     def plan(self, context: BuildContext, planned: Mapping[str, Package], diagnostics: Diagnostics) -> "ExternalNccl":
         major, library = self.identity.cuda.major, self.hashes[_LIBRARY]
         for who, accepted in context.requirements.cuda.items():
-            if not any(f"{major}.{minor}" in accepted for minor in range(10)):
+            if not allows_major(accepted, major):
                 diagnostics.refuse(
                     f"{self.path} is for CUDA {major}, and {who} needs CUDA {accepted}.", "Change one of the two."
                 )

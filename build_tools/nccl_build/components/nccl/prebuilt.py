@@ -76,6 +76,10 @@ class NcclWheelRequest(NcclRequest):
         cuda = {f"NCCL {self.version}": nccl_catalog().nearest(self.version).cuda}
         return Requirements(cuda=cuda, disk_bytes=_DOWNLOAD.bytes + _REPACK.bytes)
 
+    def can_use_cuda(self, major: int, facts: Facts) -> bool:
+        published = nccl_catalog().wheel_majors(self.version, facts.machine.host.cpu)
+        return major in published and super().can_use_cuda(major, facts)
+
     def plan(self, context: BuildContext, planned: Mapping[str, Package], diagnostics: Diagnostics) -> "PrebuiltNccl":
         facts, major = context.facts, self._cuda_major(context)
         inputs = key_inputs({"wheel": f"nvidia-nccl-cu{major}=={self.version}"}, {"cpu": facts.machine.host.cpu})

@@ -8,14 +8,8 @@ from packaging.version import Version
 
 from nccl_build.binary.elf import read_dynamic
 from nccl_build.catalog.torch import OfficialWheel, nearest_wheel
-from nccl_build.components.torch.pairs import (
-    check_official_pair,
-    check_wheel_choice,
-    choose_wheel,
-    labelled,
-    official_version,
-    series_of,
-)
+from nccl_build.components.torch.pairs import check_official_pair, official_version, series_of
+from nccl_build.components.torch.wheel_choice import WheelChooser, labelled
 from nccl_build.cuda.targets import Target
 from nccl_build.install.official import read_nccl_pin
 from nccl_build.install.wheels import lost_files_warning
@@ -36,7 +30,7 @@ _FIRST_WITH_DEVICE_API = Version("2.28")
 _FIRST_WHEEL_WITH_BITCODE = Version("2.30.7")
 
 
-def for_torch_request(text: str, settings: Settings, facts: Facts) -> "ForTorchRequest":
+def for_torch_request(text: str, nccl: Request, settings: Settings, facts: Facts) -> "ForTorchRequest":
     """Return the request for `--for-torch`, looking up which NCCL version that torch pins.
 
     The pin comes from the catalog, or else from the wheel's metadata on the package index.
@@ -45,7 +39,7 @@ def for_torch_request(text: str, settings: Settings, facts: Facts) -> "ForTorchR
         raise InputError(f"--for-torch installs no PyTorch, and --torch {settings.torch} does.", "Drop one of them.")
     torch = official_version(text, "Write --for-torch 2.14.1, or 2.14.1+cu126.")
     series_of(torch)
-    if wheel := choose_wheel(torch, facts):
+    if wheel := WheelChooser.for_known_gpus(facts, nccl).choose(torch):
         return ForTorchRequest(
             asked=torch, torch=labelled(wheel, torch), pin=wheel.nccl, cuda_major=wheel.cuda.major, known=wheel
         )
@@ -84,7 +78,7 @@ class ForTorchRequest(Request):
     def check(
         self, facts: Facts, targets: tuple[Target, ...], others: Mapping[str, Request], diagnostics: Diagnostics
     ) -> None:
-        check_wheel_choice(self.asked, self.known, targets, facts, "--for-torch ", diagnostics)
+        WheelChooser(facts, targets, others["nccl"], "--for-torch ").check(self.asked, self.known, diagnostics)
         if not (nccl := others["nccl"].version) or nccl == self.pin:
             return
         like = self.known or nearest_wheel(self.torch)

@@ -1,7 +1,7 @@
 """Implements `--torch installed`: keeps the PyTorch in the user's environment, and replaces only its NCCL."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from nccl_build.binary.device_code import read_device_code
-from nccl_build.components.torch.pairs import other_wheel_hint
+from nccl_build.components.torch.wheel_choice import WheelChooser
 from nccl_build.cuda.targets import Target, torch_arch_list
 from nccl_build.install.swap import check_swap_early
 from nccl_build.machine.python import PythonEnvironment
@@ -43,21 +43,19 @@ def installed_request(settings: Settings, facts: Facts) -> "InstalledTorchReques
     return InstalledTorchRequest(release=Version(torch.version), cuda=Version(cuda[1]), build=short_digest(about))
 
 
-def check_has_code(
-    environment: PythonEnvironment, targets: Sequence[Target], facts: Facts, diagnostics: Diagnostics
-) -> None:
+def check_has_code(environment: PythonEnvironment, chooser: WheelChooser, diagnostics: Diagnostics) -> None:
     """Record an error if the environment's libtorch_cuda.so lacks most of its kernels for one of the GPU targets."""
     library, torch = environment.site_packages / "torch/lib/libtorch_cuda.so", environment.distribution("torch")
-    if not (targets and torch and library.is_file()):
+    if not (chooser.targets and torch and library.is_file()):
         return
     code = read_device_code(library)
     # A few kernels are always compiled for some GPUs only, and those of a static NCCL have targets of their own.
-    coverages = {target: coverage_of(code.units, target.plain) for target in targets}
+    coverages = {target: coverage_of(code.units, target.plain) for target in chooser.targets}
     if lacking := [target for target, found in coverages.items() if len(found.missing) > len(found.sass | found.ptx)]:
         diagnostics.refuse(
             f"torch {torch.version} in {environment.prefix} has no code for {torch_arch_list(lacking)}, "
             "so it would fail with 'no kernel image'.",
-            other_wheel_hint(Version(torch.version), targets, facts.machine.host.cpu, "--torch wheel:"),
+            chooser.hint(Version(torch.version)),
         )
 
 
@@ -89,7 +87,7 @@ class InstalledTorchRequest(Request):
     def check(
         self, facts: Facts, targets: tuple[Target, ...], others: Mapping[str, Request], diagnostics: Diagnostics
     ) -> None:
-        check_has_code(facts.python, targets, facts, diagnostics)
+        check_has_code(facts.python, WheelChooser(facts, targets, others["nccl"]), diagnostics)
 
     def requirements(self, targets: tuple[Target, ...]) -> Requirements:
         return Requirements(cuda={f"torch {self.version}": SpecifierSet(f"=={self.cuda.major}.*")})

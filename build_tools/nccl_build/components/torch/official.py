@@ -7,18 +7,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from nccl_build.catalog.torch import OfficialWheel
+from nccl_build.catalog.torch import OfficialWheel, cuda_of_variant, nearest_wheel
 from nccl_build.components.torch.companions import companions_advice
 from nccl_build.components.torch.installed import check_has_code
-from nccl_build.components.torch.pairs import (
-    check_official_pair,
-    check_wheel_choice,
-    choose_wheel,
-    cuda_major_of,
-    labelled,
-    official_version,
-    series_of,
-)
+from nccl_build.components.torch.pairs import check_official_pair, official_version, series_of
+from nccl_build.components.torch.wheel_choice import WheelChooser, labelled
 from nccl_build.cuda.targets import Target
 from nccl_build.install.environment import check_installable, nccl_distributions
 from nccl_build.install.official import has_official_torch, install_official_torch
@@ -43,14 +36,14 @@ _NEW_VENV = Estimate(seconds=90, bytes=6 * GIB)
 _HOW_TO_WRITE_IT = "Write it like wheel:2.14.1, wheel:2.14.1+cu126 or wheel:nightly."
 
 
-def official_request(text: str, facts: Facts) -> "OfficialTorchRequest":
+def official_request(text: str, nccl: Request, facts: Facts) -> "OfficialTorchRequest":
     """Return the request for an official torch wheel, such as 2.14.1, 2.14.1+cu126, nightly or nightly+cu126."""
     release, _, variant = text.partition("+")
     version = None if release == "nightly" else official_version(text, _HOW_TO_WRITE_IT)
     if variant and not version:
         official_version(f"0+{variant}", _HOW_TO_WRITE_IT)
-    major = cuda_major_of(variant) or series_of(version).wheel_cuda
-    if version and (wheel := choose_wheel(version, facts)):
+    major = cuda.major if (cuda := cuda_of_variant(variant)) else series_of(version).wheel_cuda
+    if version and (wheel := WheelChooser.for_known_gpus(facts, nccl).choose(version)):
         return OfficialTorchRequest(
             asked=str(version), release=labelled(wheel, version), cuda_major=wheel.cuda.major, known=wheel
         )
@@ -88,8 +81,11 @@ class OfficialTorchRequest(Request):
     def check(
         self, facts: Facts, targets: tuple[Target, ...], others: Mapping[str, Request], diagnostics: Diagnostics
     ) -> None:
+        chooser = WheelChooser(facts, targets, others["nccl"])
         if not self.asked.startswith("nightly"):
-            check_wheel_choice(Version(self.asked), self.known, targets, facts, "--torch wheel:", diagnostics)
+            chooser.check(Version(self.asked), self.known, diagnostics)
+        elif not self.release:
+            chooser.check_unknown(self.asked, nearest_wheel(None).version, diagnostics)
         if self.known and (nccl := others["nccl"].version):
             check_official_pair(self.known, nccl, diagnostics)
 
@@ -153,7 +149,8 @@ class OfficialTorch(Package[None]):
         nccl, force = space.plan.nccl, space.settings.force
         assert nccl.version
         environment, diagnostics = self.python_for_builds(space, task), Diagnostics()
-        check_has_code(environment, space.context.targets, space.context.facts, diagnostics)
+        requested = next(request for request in space.plan.requests if request.name == "nccl")
+        check_has_code(environment, WheelChooser(space.context.facts, space.context.targets, requested), diagnostics)
         diagnostics.raise_problems()
         check_swap_early(environment, nccl.version, nccl.cuda_major, force=force, ignoring=space.plan.replaces)
         if self._replaces_users_torch(space) and space.plan.has_step("install"):

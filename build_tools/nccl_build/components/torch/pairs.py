@@ -1,7 +1,7 @@
-"""Uses the built-in catalog to choose an official PyTorch wheel for the GPUs, and to check it against an NCCL."""
+"""Uses the built-in catalog to tell which PyTorch releases are supported, and which NCCL their wheels can use."""
 
+import re
 import shlex
-from collections.abc import Sequence
 
 from packaging.version import InvalidVersion, Version
 
@@ -9,18 +9,13 @@ from nccl_build.catalog.releases import nccl_catalog
 from nccl_build.catalog.torch import (
     OfficialWheel,
     TorchSeries,
-    official_wheel,
-    official_wheels,
-    release_commits,
+    cuda_of_variant,
     torch_catalog,
     wheels_with_code_for,
 )
-from nccl_build.cuda.targets import Target, torch_arch_list
 from nccl_build.plan.context import BuildContext
 from nccl_build.plan.diagnostics import Diagnostics
-from nccl_build.plan.facts import Facts
 from nccl_build.plan.option import Trait
-from nccl_build.plan.rules import served_gpus
 from nccl_build.plan.settings import as_flags, options_with
 from nccl_build.util.errors import CannotWorkError, InputError
 
@@ -36,81 +31,14 @@ def series_of(version: Version | None) -> TorchSeries:
 
 
 def official_version(text: str, hint: str) -> Version:
-    """Parse a version that an official CUDA wheel could have, such as 2.14.1 or 2.14.1+cu126."""
+    """Parse a version that an official CUDA wheel could have, such as 2.14.1 or 2.14.1+cu126. 2.14 means 2.14.0."""
     try:
         version = Version(text)
     except InvalidVersion:
         raise InputError(f"{text!r} is no PyTorch version.", hint) from None
-    if version.local and not cuda_major_of(version.local):
+    if version.local and not cuda_of_variant(version.local):
         raise InputError(f"+{version.local} is no CUDA variant of PyTorch.", hint)
-    return version
-
-
-def cuda_major_of(variant: str | None) -> int | None:
-    """Return the CUDA major version of a wheel variant, such as 12 for cu126, or None if it is not a CUDA variant."""
-    is_cuda = variant and len(variant) == len("cu126") and variant.startswith("cu") and variant[2:].isdecimal()
-    return int(variant[2:4]) if variant and is_cuda else None
-
-
-def choose_wheel(asked: Version, facts: Facts) -> OfficialWheel | None:
-    """Choose the CUDA variant of the official torch `asked`.
-
-    That is the variant that `asked` names, or else the first one that has code for the GPU targets and that the driver
-    can run. The result is None for a wheel that the catalog lacks, which is then checked from its files once it is
-    installed.
-    """
-    cpu, gpus = facts.machine.host.cpu, facts.machine.gpus
-    if asked.local:
-        return official_wheel(asked, cpu)
-    targets = facts.named_targets or tuple(gpu.capability for gpu in gpus.gpus if gpu.capability)
-    fitting = wheels_with_code_for(asked, targets, cpu)
-    if gpus.driver_cuda and served_gpus(gpus, targets):
-        fitting = [wheel for wheel in fitting if wheel.cuda.major <= gpus.driver_cuda.major] or fitting
-    return next(iter(fitting or official_wheels(asked, cpu)), None)
-
-
-def labelled(wheel: OfficialWheel, asked: Version) -> Version:
-    """Return the version to ask pip for to get this wheel, keeping any label such as +cu126 that the user gave."""
-    return asked if asked.local else Version(wheel.name)
-
-
-def check_wheel_choice(
-    asked: Version,
-    wheel: OfficialWheel | None,
-    targets: Sequence[Target],
-    facts: Facts,
-    flag: str,
-    diagnostics: Diagnostics,
-) -> None:
-    """Record an error if an official torch wheel has no code for the GPU targets.
-
-    Warn if a variant other than the default one was chosen for them. `flag` is the option that names a wheel in the
-    hint, such as "--torch wheel:".
-    """
-    cpu = facts.machine.host.cpu
-    if not wheel:
-        if Version(asked.public) in release_commits() and (not asked.local or official_wheel(asked)):
-            diagnostics.refuse(
-                f"The official torch {asked} has no CUDA on {cpu}.", other_wheel_hint(asked, targets, cpu, flag)
-            )
-    elif lacking := wheel.lacks_code_for(targets, cpu):
-        diagnostics.refuse(
-            f"The official torch {labelled(wheel, asked)} has no code for {torch_arch_list(lacking)}, so it would fail "
-            "with 'no kernel image'.",
-            other_wheel_hint(asked, targets, cpu, flag),
-        )
-    elif not (asked.local or wheel.is_default):
-        diagnostics.warn(f"The default wheel of torch {asked} would not run on these GPUs, so {wheel.name} is taken.")
-
-
-def other_wheel_hint(torch: Version, targets: Sequence[Target], cpu: str, flag: str) -> str:
-    """Return a hint that names an official wheel with code for the targets, from the release nearest to `torch`."""
-    release = Version(torch.base_version)
-    releases = sorted(release_commits(), key=lambda one: (one != release, abs(one.minor - release.minor), -one.micro))
-    compile_it = f"compile PyTorch for them with --torch {release}"
-    if not (wheel := next((wheel for one in releases for wheel in wheels_with_code_for(one, targets, cpu)), None)):
-        return f"No official wheel has code for all of these targets. Name fewer, or {compile_it}."
-    return f"Use {flag}{wheel.name}, which has code for these GPUs, or {compile_it}."
+    return Version(re.sub(r"^(\d+\.\d+)(?=\+|$)", r"\1.0", str(version)))
 
 
 def check_official_pair(wheel: OfficialWheel, nccl: Version, diagnostics: Diagnostics) -> None:

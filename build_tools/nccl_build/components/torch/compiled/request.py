@@ -39,6 +39,7 @@ from nccl_build.util.versions import series
 _GIB_A_JOB = 2.5
 _GIB_A_MEMORY_HEAVY_JOB = 5
 _MOST_TARGETS_THAT_LINK = 6
+_NEWEST_BRANCHES = ("main", "nightly")
 _NCCL_ASSERTION = "torch/csrc/distributed/c10d/NCCLUtils.hpp"
 _CUDA_ASSERTION = "cmake/public/cuda.cmake"
 
@@ -113,11 +114,7 @@ class TorchSourceRequest(Request):
             )
         if len(targets) > _MOST_TARGETS_THAT_LINK:
             diagnostics.warn(f"With {len(targets)} targets, PyTorch may overflow its relocations at the last link.")
-        if failure := torch_catalog().compile_failure(self.version, nccl, targets):
-            diagnostics.refuse(
-                f"{self._title} does not compile against NCCL {nccl} for GPUs below {failure.below}: {failure.reason}",
-                f"Use NCCL {failure.last_nccl_that_works}, or leave those GPUs out of --arch.",
-            )
+        self._check_that_it_compiles(nccl, targets, diagnostics)
 
     def resolve(self, space: Workspace, task: Task, *, is_built: bool) -> "TorchSourceRequest":
         source = sources.resolve(self.source, space, task, is_built=is_built)
@@ -187,6 +184,19 @@ class TorchSourceRequest(Request):
             outside_digest=digest_of(machine["toolkit"], outside),
             shortcut=swap_command(context, self.version, nccl.version) if is_official else None,
         )
+
+    def _check_that_it_compiles(
+        self, nccl: Version | None, targets: tuple[Target, ...], diagnostics: Diagnostics
+    ) -> None:
+        """Refuse a pair that is known not to compile for the targets. Only warn if a version is not known yet."""
+        if not (failure := torch_catalog().compile_failure(self.version, nccl, targets)):
+            return
+        problem = f"for GPUs below {failure.below}: {failure.reason}."
+        hint = f"Use NCCL {failure.last_nccl_that_works}, or leave those GPUs out of --arch."
+        if nccl and (self.version or self.source.ref in _NEWEST_BRANCHES):
+            diagnostics.refuse(f"{self._title} does not compile against NCCL {nccl} {problem}", hint)
+        else:
+            diagnostics.warn(f"{self._title} may not compile against this NCCL {problem} {hint}")
 
     def _warn_of_another_nccl(self, nccl: Version | None, diagnostics: Diagnostics) -> None:
         own_pin = pinned_nccl(self.source) if self.source.kind == "folder" else None
