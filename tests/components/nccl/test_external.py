@@ -76,12 +76,18 @@ def test_what_cannot_serve_is_refused_with_its_cause(cli, prefix, tmp_path, stor
         ((stand_ins.wheel(tmp_path, "other", "1", {}),), 2, "has no lib/libnccl.so.2"),
         (("libother.so",), 2, "is not NCCL"),
         ((prefix, "--torch", "none", "--funcs", "SendRecv"), 2, "is built already"),
-        ((prefix, "--torch", "wheel:2.10.0"), 3, "is for CUDA 13"),
+        ((prefix, "--torch", "wheel:2.10.0+cu128"), 3, "Use --torch wheel:2.10.0+cu130"),
         ((prefix, "--torch", "2.14.1", "--arch", "9.0"), 3, "has no nccl.h"),
     ]:
         found, text = refusal(*arguments)
         assert (found, said in text) == (code, True), text
     assert not store_home.exists()
+
+
+def test_torch_must_have_its_cuda(cli, prefix):
+    options = ("plan", "--offline", "--nccl", prefix, "--torch")
+    assert cli(*options, "wheel:2.10.0", "--json").json["torch"]["version"] == "2.10.0+cu130"
+    assert "is for CUDA 13" in cli(*options, "2.6.0", "--arch", "9.0").stderr
 
 
 @pytest.mark.toolchain

@@ -105,7 +105,7 @@ def test_pytorch_is_built_against_it_and_then_against_another(build, tmp_path, e
     assert statuses(result)["torch-kernels"] == "pass"
     assert not (tmp_path / "pytorch/build").exists()
     locked = tomli.loads((tmp_path / "out/nccl-build.lock").read_text())["locked"]["packages"]
-    assert {"cmake", "ninja", era} <= locked.keys()
+    assert {"cmake", "ninja", "setuptools"} <= locked.keys()
 
     environment = inspect_python(result["python"])
     requires = {one.name: one for one in map(Requirement, environment.distribution("torch").requires)}
