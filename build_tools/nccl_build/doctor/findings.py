@@ -44,7 +44,7 @@ def why_torch_cannot_run(found: WhichReport, gpus: GpuSurvey) -> str | None:
     if not found.torch_arch_flags:
         return None
     built_for = parse_targets(re.sub(r"compute_\w+", r"\g<0>+PTX", found.torch_arch_flags))
-    present = sorted({gpu.capability for gpu in gpus.gpus if gpu.capability})
+    present = gpus.capabilities
     if lacking := [str(gpu) for gpu in present if not any(each.serves(gpu, found.torch_cuda) for each in built_for)]:
         return f"torch {found.torch_version} has no code for this machine's GPUs of capability {', '.join(lacking)}."
     return None

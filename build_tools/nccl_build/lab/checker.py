@@ -98,7 +98,7 @@ def _check_program(program: Path, nccl: Nccl) -> None:
 
 def _check_gpus(survey: GpuSurvey, nccl: Nccl) -> list[str]:
     """Refuse a library that has no code for a visible GPU, and return a warning if the driver looks too old."""
-    if gpus := sorted({gpu.capability for gpu in survey.gpus if gpu.capability}):
+    if gpus := survey.capabilities:
         with reading(nccl.library):
             units = read_device_code(nccl.library).units
         for gpu in gpus:

@@ -42,6 +42,11 @@ class GpuSurvey(msgspec.Struct, frozen=True, kw_only=True):
     order_is_in_doubt: bool = False
     """Whether CUDA_VISIBLE_DEVICES picks among mixed models by index, which CUDA may count in another order."""
 
+    @property
+    def capabilities(self) -> tuple[Target, ...]:
+        """The compute capabilities that the driver tells for the `gpus`, sorted and without duplicates."""
+        return normalized(gpu.capability for gpu in self.gpus if gpu.capability)
+
     def targets(self) -> tuple[Target, ...]:
         """Return the targets that `--arch auto` stands for. Raises CannotWorkError if they cannot be known."""
         if self.state == "broken-driver":
@@ -56,7 +61,7 @@ class GpuSurvey(msgspec.Struct, frozen=True, kw_only=True):
                 f"The driver does not tell the compute capability of GPU {', '.join(silent)}.",
                 f"Instead of auto, {_NAME_TARGETS}.",
             )
-        return normalized(gpu.capability for gpu in self.gpus if gpu.capability)
+        return self.capabilities
 
 
 def survey_gpus() -> GpuSurvey:

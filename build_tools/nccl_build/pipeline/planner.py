@@ -153,6 +153,6 @@ def _targets(facts: Facts, requests: Sequence[Request], diagnostics: Diagnostics
 
 def _driver_requirements(machine: Machine, targets: tuple[Target, ...]) -> Requirements:
     gpus = machine.gpus
-    if not (gpus.driver_cuda and rules.served_gpus(gpus, targets)):
+    if not (highest := rules.highest_cuda_major(gpus, targets)):
         return Requirements()
-    return Requirements(cuda={f"the driver {gpus.driver}": SpecifierSet(f"<{gpus.driver_cuda.major + 1}")})
+    return Requirements(cuda={f"the driver {gpus.driver}": SpecifierSet(f"<{highest + 1}")})

@@ -26,6 +26,14 @@ def served_gpus(gpus: GpuSurvey, targets: tuple[Target, ...], cuda: Version | No
     return [gpu for gpu in here if any(one.serves(gpu, cuda) for one in targets)]
 
 
+def highest_cuda_major(gpus: GpuSurvey, targets: tuple[Target, ...]) -> int | None:
+    """Return the newest major version of CUDA that the driver runs, or None if it is unknown or is not the build's.
+
+    The driver sets no limit on a build that is meant for other machines' GPUs.
+    """
+    return gpus.driver_cuda.major if gpus.driver_cuda and served_gpus(gpus, targets) else None
+
+
 def check_targets(facts: Facts, targets: tuple[Target, ...], diagnostics: Diagnostics) -> None:
     """Record an error for GPU targets that nvcc cannot combine, and warn of environment variables that may mislead.
 

@@ -8,7 +8,7 @@ import msgspec
 from packaging.version import Version
 
 from nccl_build.cuda.target_spelling import named_targets, parse_targets
-from nccl_build.cuda.targets import Target, normalized
+from nccl_build.cuda.targets import Target
 from nccl_build.machine.gpus import GpuSurvey, survey_gpus
 from nccl_build.machine.host import describe_host
 from nccl_build.store.entries import Store
@@ -177,7 +177,7 @@ def verify_library(
 def targets_of(arch: Arch, survey: GpuSurvey) -> tuple[Target, ...]:
     """Return the targets that `arch` names, or if it is left out, those of this machine's GPUs."""
     if arch is None or not (arch or isinstance(arch, str)):
-        return normalized(gpu.capability for gpu in survey.gpus if gpu.capability)
+        return survey.capabilities
     return named_targets(arch) or survey.targets()
 
 

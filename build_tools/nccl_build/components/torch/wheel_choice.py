@@ -18,7 +18,7 @@ from nccl_build.cuda.targets import Target, torch_arch_list
 from nccl_build.plan.diagnostics import Diagnostics
 from nccl_build.plan.facts import Facts
 from nccl_build.plan.package import Request
-from nccl_build.plan.rules import served_gpus
+from nccl_build.plan.rules import highest_cuda_major
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,14 @@ class WheelChooser:
     """
 
     facts: Facts
-    targets: Sequence[Target]
+    targets: tuple[Target, ...]
     nccl: Request
     flag: str = "--torch wheel:"
 
     @classmethod
     def for_known_gpus(cls, facts: Facts, nccl: Request) -> "WheelChooser":
         """Return a chooser for the targets that `--arch` names, or else for whichever GPUs this machine has."""
-        found = tuple(gpu.capability for gpu in facts.machine.gpus.gpus if gpu.capability)
-        return cls(facts, facts.named_targets or found, nccl)
+        return cls(facts, facts.named_targets or facts.machine.gpus.capabilities, nccl)
 
     def choose(self, asked: Version) -> OfficialWheel | None:
         """Return the variant that `asked` names, or else the most suitable one. Return None if the catalog lacks it."""
@@ -92,7 +91,7 @@ class WheelChooser:
         gpus, major = self.facts.machine.gpus, wheel.cuda.major
         if lacking := wheel.lacks_code_for(self.targets, self._cpu):
             return _no_code_for(lacking)
-        if gpus.driver_cuda and gpus.driver_cuda.major < major and served_gpus(gpus, tuple(self.targets)):
+        if (highest := highest_cuda_major(gpus, self.targets)) and highest < major:
             return f"needs CUDA {major}, and the driver {gpus.driver} has CUDA {gpus.driver_cuda}"
         if not self.nccl.can_use_cuda(major, self.facts):
             return f"needs CUDA {major}, which this NCCL is not available for"
